@@ -1,0 +1,91 @@
+"""The default attention core: `naive_attention`, a block of queries at a time, so that memory is linear in length."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from .attention import Keys, pick_distances, scores_by_distance
+from .masks import BlockMasks, Scope
+from .positions import shift_to_keys
+from .processor import drop, is_tracing, queries_per_block
+
+MAX_SHARED_MASK = 2**22
+"""Up to this many mask entries (B x Q x K), the layers share their expanded masks."""
+MAX_STORED_SCORES = 2**20
+"""Beyond this many scores per row and head (Q x K), the backward pass recomputes each block instead of storing it."""
+
+
+def blocked_attention(queries: Tensor, keys: Keys, scope: Scope, dropout: float) -> tuple[Tensor, Tensor | None]:
+    """Attend from queries [B, H, Q, D]. Returns the result [B, H, Q, D] and no weights."""
+    if is_tracing():  # A loop over blocks would fix the length in the graph.
+        return _attend(queries, keys, scope, 0, dropout), None
+    size = queries_per_block(queries, scope.key_len)
+    recompute = torch.is_grad_enabled() and scope.query_len * scope.key_len > MAX_STORED_SCORES
+    results = [
+        checkpoint(_attend, block, keys, scope, index * size, dropout, use_reentrant=False)
+        if recompute
+        else _attend(block, keys, scope, index * size, dropout)
+        for index, block in enumerate(queries.split(size, dim=2))
+    ]
+    if len(results) == 1:
+        return results[0], None
+    # Joining by position leaves the heads side by side, as the output projection wants them.
+    return torch.cat([result.transpose(1, 2) for result in results], dim=1).transpose(1, 2), None
+
+
+def _attend(queries: Tensor, keys: Keys, scope: Scope, first: int, dropout: float) -> Tensor:
+    """Attend from the block of queries [B, H, Q, D] that starts at query `first`."""
+    block = slice(first, first + queries.shape[2])
+    reached = scope.keys_in_reach(block)
+    masks = _block_masks(scope, block, reached, queries)
+    scale = queries.shape[-1] ** -0.5
+
+    def biased(bias: Tensor) -> Tensor:
+        return torch.add(scale * bias[:, None].to(queries.dtype), queries, alpha=scale)
+
+    content_queries = biased(keys.content_bias)
+    content_keys, values = _narrow(keys.content, reached), _narrow(keys.values, reached)
+    position_scores = _position_scores(biased(keys.position_bias), keys, scope, block, reached)
+
+    # The fused kernel cannot differentiate its mask on a CPU, and its fallback there has slow dropout.
+    fused = queries.device.type != "cpu" or not (dropout or torch.is_grad_enabled())
+    scores = position_scores if fused else (content_queries @ content_keys.mT).add_(position_scores)
+    if masks.other_segment is not None and keys.segments is not None and keys.segment_bias is not None:
+        # Softmax ignores what all keys share, so only the step from "same" to "another segment" counts.
+        step = (biased(keys.segment_bias) * (keys.segments[1] - keys.segments[0])[:, None]).sum(-1, keepdim=True)
+        scores = torch.addcmul(scores, step.to(scores.dtype), masks.other_segment)
+    if masks.penalty is not None:
+        scores = scores + masks.penalty if scores is position_scores else scores.add_(masks.penalty)
+
+    if fused:
+        result = F.scaled_dot_product_attention(content_queries, content_keys, values, scores, dropout, scale=1.0)
+    else:
+        result = drop(scores.softmax(dim=-1), dropout) @ values
+    return result if masks.sighted is None else result * masks.sighted
+
+
+def _position_scores(queries: Tensor, keys: Keys, scope: Scope, block: slice, reached: slice) -> Tensor:
+    """The position term [B, H, Q, K] of a block, from just the distances that it needs."""
+    if not scope.evenly_spaced:
+        return pick_distances(scores_by_distance(queries, keys.positions), scope.distances(block, reached), keys.far)
+    key_len = reached.stop - reached.start
+    farthest = scope.memory_len + block.stop - 1 - reached.start
+    distance_len = key_len + (1 if scope.causal else queries.shape[2])
+    position_keys = keys.positions.narrow(2, keys.far - farthest, distance_len)
+    return shift_to_keys(scores_by_distance(queries, position_keys), key_len)
+
+
+def _block_masks(scope: Scope, block: slice, reached: slice, queries: Tensor) -> BlockMasks:
+    if is_tracing() or queries.shape[0] * scope.query_len * scope.key_len > MAX_SHARED_MASK:
+        return BlockMasks.expand(scope, block, reached, queries.dtype)
+    if (block.start, block.stop) not in scope.blocks:
+        scope.blocks[block.start, block.stop] = BlockMasks.expand(scope, block, reached, queries.dtype)
+    return scope.blocks[block.start, block.stop]
+
+
+def _narrow(by_key: Tensor, reached: slice) -> Tensor:
+    """Slice [B, H, K, D] by key. Even a slice that takes everything would cost a copy in the backward pass."""
+    if not is_tracing() and reached.stop - reached.start == by_key.shape[2]:
+        return by_key
+    return by_key.narrow(2, reached.start, reached.stop - reached.start)

@@ -1,0 +1,42 @@
+"""What the two configs share."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+NO_LENGTH_LIMIT = 2**20
+"""Relative positions set no limit. Callers add to this number and pass it to tokenizers, so it must be a usable one."""
+
+
+class RecurrentConfig(PreTrainedConfig):
+    keys_to_ignore_at_inference = ["mems", "cache", "losses"]
+    attribute_map = {
+        "n_token": "vocab_size",
+        "hidden_size": "d_model",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+
+    @property
+    def max_position_embeddings(self) -> int:
+        return NO_LENGTH_LIMIT
+
+    @max_position_embeddings.setter
+    def max_position_embeddings(self, value: int) -> None:
+        """Code that sets a length on any config has nothing to change here."""
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+
+    def _require_one_of(self, name: str, *choices: Any) -> None:
+        if getattr(self, name) not in choices:
+            raise ValueError(f"{name} must be one of {list(choices)}, not {getattr(self, name)!r}.")
+
+    def _check_shared_fields(self) -> None:
+        self._require_positive("vocab_size", "d_model", "n_layer", "n_head", "d_head", "d_inner")
+        if self.d_model % 2:
+            raise ValueError(f"d_model must be even, half for sines and half for cosines, not {self.d_model}.")
+        if self.mem_len is not None and self.mem_len < 0:
+            raise ValueError(f"mem_len must not be negative, but is {self.mem_len}.")

@@ -1,0 +1,280 @@
+"""XLNet's language-model and classification heads. `XLNetModel.forward` describes the arguments that they share."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils.generic import can_return_tuple
+
+from .checks import IGNORE_INDEX, check_tokens, padding_mask
+from .configuration_xlnet import XLNetConfig
+from .generation import MemoryGenerationMixin, keep_positions
+from .losses import classification_loss, label_losses, mean_loss, one_per_row
+from .modeling_xlnet import XLNetModel, XLNetPreTrainedModel
+from .outputs import BaseOutput, LanguageModelOutput, LogitsOutput
+from .pooling import SequenceSummary
+from .processor import is_tracing, project
+
+
+class XLNetLMHeadModel(XLNetPreTrainedModel, MemoryGenerationMixin):
+    """XLNet as a permutation language model.
+
+    It generates in one factorization order: the prompt's tokens see each other, and each new token sees what is before it.
+    """
+
+    _tied_weights_keys = {"lm_loss.weight": "transformer.word_embedding.weight"}
+    accepts_loss_kwargs = True
+
+    def __init__(self, config: XLNetConfig) -> None:
+        super().__init__(config)
+        self.transformer = XLNetModel(config)
+        self.lm_loss: nn.Module = nn.Linear(config.d_model, config.vocab_size)
+        self.post_init()
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.lm_loss
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        self.lm_loss = new_embeddings
+
+    def _next_token_inputs(self, tokens: Tensor) -> dict[str, Any]:
+        after_input = torch.full((tokens.shape[0], 1), tokens.shape[1], device=tokens.device)
+        memory = {"use_mems": True, "mem_len": self.config.mem_len or -1, "reuse_len": 0}
+        return {"target_positions": after_input, "bi_data": False, **memory}
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        mems: Sequence[Tensor] | None = None,
+        perm_mask: Tensor | None = None,
+        target_mapping: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        input_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_mems: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        *,
+        use_cache: bool | None = None,
+        mem_len: int | None = None,
+        target_positions: Tensor | None = None,
+        input_q: Tensor | None = None,
+        reuse_len: int | None = None,
+        bi_data: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> LanguageModelOutput:
+        """Predict the targets. `labels` [B, P] are their tokens, unshifted, or -100."""
+        base = self.transformer(
+            input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds,
+            use_mems, output_attentions, output_hidden_states, return_dict=True, use_cache=use_cache, mem_len=mem_len,
+            target_positions=target_positions, input_q=input_q, reuse_len=reuse_len, bi_data=bi_data,
+        )  # fmt: skip
+        logits = project(self.lm_loss, keep_positions(base.last_hidden_state, logits_to_keep))
+        if labels is None:
+            return LanguageModelOutput(logits=logits, **base.extras())
+        if target_mapping is not None:
+            leaks = perm_mask is None
+            labels = _ignoring(labels, ~target_mapping.bool().any(dim=-1))
+        elif target_positions is not None:
+            leaks = perm_mask is None and not is_tracing() and bool((target_positions < _length(input_ids)).any())
+            labels = _ignoring(labels, target_positions < 0)
+        else:
+            leaks = (input_q is None or perm_mask is None) and _copies_input(labels, input_ids)
+            labels = _ignoring(labels, _padding(attention_mask, input_mask))
+        if leaks and not is_tracing():
+            warnings.warn(
+                "XLNet can see the tokens that it is asked to predict, so this loss means nothing. Pass a perm_mask "
+                "and a target_mapping for a factorization order, as PermutationCollator does.",
+                stacklevel=2,
+            )
+        losses = label_losses(logits, labels)
+        loss = mean_loss(losses, labels, num_items_in_batch)
+        return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **base.extras())
+
+
+class XLNetForSequenceClassification(XLNetPreTrainedModel):
+    """Classifies, or regresses on, a summary of the real tokens."""
+
+    def __init__(self, config: XLNetConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.transformer = XLNetModel(config)
+        self.sequence_summary = SequenceSummary(config)
+        self.logits_proj = nn.Linear(config.d_model, config.num_labels)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        mems: Sequence[Tensor] | None = None,
+        perm_mask: Tensor | None = None,
+        target_mapping: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        input_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_mems: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        *,
+        use_cache: bool | None = None,
+        mem_len: int | None = None,
+    ) -> LogitsOutput:
+        summary, base = _summarise(
+            self, input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds,
+            use_mems, output_attentions, output_hidden_states, use_cache=use_cache, mem_len=mem_len,
+        )  # fmt: skip
+        logits = self.logits_proj(summary)
+        loss = None if labels is None else classification_loss(logits, labels, self.config)
+        return LogitsOutput(loss=loss, logits=logits, **base.extras())
+
+
+class XLNetForMultipleChoice(XLNetPreTrainedModel):
+    """Scores each choice by its summary. The inputs have an axis for the choices after the batch."""
+
+    def __init__(self, config: XLNetConfig) -> None:
+        super().__init__(config)
+        self.transformer = XLNetModel(config)
+        self.sequence_summary = SequenceSummary(config)
+        self.logits_proj = nn.Linear(config.d_model, 1)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        input_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        mems: Sequence[Tensor] | None = None,
+        perm_mask: Tensor | None = None,
+        target_mapping: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_mems: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        *,
+        use_cache: bool | None = None,
+        mem_len: int | None = None,
+    ) -> LogitsOutput:
+        def flat(tensor: Tensor | None, dims: int) -> Tensor | None:
+            return tensor.flatten(0, 1) if tensor is not None and tensor.dim() > dims else tensor
+
+        tokens, dims = (input_ids, 3) if inputs_embeds is None else (inputs_embeds, 4)
+        if tokens is None or tokens.dim() != dims:
+            raise ValueError("Pass input_ids [batch, choices, length] or inputs_embeds [batch, choices, length, width].")
+        summary, base = _summarise(
+            self, flat(input_ids, 2), flat(attention_mask, 2), mems, flat(perm_mask, 3), flat(target_mapping, 3),
+            flat(token_type_ids, 2), flat(input_mask, 2), flat(inputs_embeds, 3),
+            use_mems, output_attentions, output_hidden_states, use_cache=use_cache, mem_len=mem_len,
+        )  # fmt: skip
+        logits = self.logits_proj(summary).view(tokens.shape[:2])
+        loss = None if labels is None else mean_loss(label_losses(logits, one_per_row(labels)), labels)
+        return LogitsOutput(loss=loss, logits=logits, **base.extras())
+
+
+class XLNetForTokenClassification(XLNetPreTrainedModel):
+    """Classifies each token."""
+
+    accepts_loss_kwargs = True
+
+    def __init__(self, config: XLNetConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.transformer = XLNetModel(config)
+        self.classifier = nn.Linear(config.d_model, config.num_labels)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        mems: Sequence[Tensor] | None = None,
+        perm_mask: Tensor | None = None,
+        target_mapping: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        input_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_mems: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        *,
+        use_cache: bool | None = None,
+        mem_len: int | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> LogitsOutput:
+        base = self.transformer(
+            input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds,
+            use_mems, output_attentions, output_hidden_states, return_dict=True, use_cache=use_cache, mem_len=mem_len,
+        )  # fmt: skip
+        logits, loss = self.classifier(base.last_hidden_state), None
+        if labels is not None:
+            labels = _ignoring(labels, _padding(attention_mask, input_mask))
+            loss = mean_loss(label_losses(logits, labels), labels, num_items_in_batch)
+        return LogitsOutput(loss=loss, logits=logits, **base.extras())
+
+
+def _summarise(
+    model: XLNetForSequenceClassification | XLNetForMultipleChoice,
+    input_ids: Tensor | None,
+    attention_mask: Tensor | None,
+    mems: Sequence[Tensor] | None,
+    perm_mask: Tensor | None,
+    target_mapping: Tensor | None,
+    token_type_ids: Tensor | None,
+    input_mask: Tensor | None,
+    inputs_embeds: Tensor | None,
+    *switches: bool | None,
+    **options: int | None,
+) -> tuple[Tensor, BaseOutput]:
+    """The summary [B, C]. If it reads a single token, the base model is told which, and computes no other."""
+    batch, length = check_tokens(input_ids, inputs_embeds, model.config)
+    mask = padding_mask(attention_mask, input_mask, batch, length)
+    pooled = None
+    if target_mapping is None:
+        tokens = inputs_embeds if input_ids is None else input_ids
+        assert tokens is not None
+        pooled = model.sequence_summary.position(tokens.new_ones(batch, length) if mask is None else mask)
+    base = model.transformer(
+        input_ids, mask, mems, perm_mask, target_mapping, token_type_ids, None, inputs_embeds, *switches,
+        return_dict=True, _pooled=pooled, **options,
+    )  # fmt: skip
+    reads_all_tokens = pooled is None and target_mapping is None
+    return model.sequence_summary(base.last_hidden_state, mask if reads_all_tokens else None), base
+
+
+def _padding(attention_mask: Tensor | None, input_mask: Tensor | None) -> Tensor | None:
+    return input_mask != 0 if input_mask is not None else None if attention_mask is None else attention_mask == 0
+
+
+def _ignoring(labels: Tensor, ignored: Tensor | None) -> Tensor:
+    """A copy of `labels` without the ignored ones. A wrong shape is left for the loss to report."""
+    if ignored is None or ignored.shape != labels.shape:
+        return labels
+    return labels.masked_fill(ignored.to(labels.device), IGNORE_INDEX)
+
+
+def _length(input_ids: Tensor | None) -> int:
+    return 0 if input_ids is None else input_ids.shape[1]
+
+
+def _copies_input(labels: Tensor, input_ids: Tensor | None) -> bool:
+    if is_tracing() or input_ids is None or labels.shape != input_ids.shape:
+        return False
+    counted = labels != IGNORE_INDEX
+    return bool(counted.any() and (labels == input_ids)[counted].all())

@@ -1,0 +1,66 @@
+"""What the models return. Fields keep the names and the order that they have in transformers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers.utils.generic import ModelOutput
+
+from .memory import Memory
+
+
+@dataclass
+class BaseOutput(ModelOutput):
+    last_hidden_state: Tensor
+    mems: Memory | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Any, ...] | None = None
+
+    def extras(self) -> dict[str, Any]:
+        """The fields that every head passes on."""
+        return {"mems": self.mems, "hidden_states": self.hidden_states, "attentions": self.attentions}
+
+
+@dataclass
+class LogitsOutput(ModelOutput):
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    mems: Memory | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Any, ...] | None = None
+
+
+@dataclass
+class LanguageModelOutput(LogitsOutput):
+    losses: Tensor | None = None
+    """[B, labels per row] each label's loss in position order, zero where it is ignored."""
+
+    @property
+    def prediction_scores(self) -> Tensor | None:
+        """The name of `logits` in transformers 4."""
+        return self.logits
+
+
+@dataclass
+class SpanOutput(ModelOutput):
+    loss: Tensor | None = None
+    start_logits: Tensor | None = None
+    end_logits: Tensor | None = None
+    mems: Memory | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Any, ...] | None = None
+
+
+@dataclass
+class BeamSpanOutput(ModelOutput):
+    """The best starts [B, starts], and the best ends of each: end j of start i is at `i * end_n_top + j`."""
+
+    loss: Tensor | None = None
+    start_top_log_probs: Tensor | None = None
+    start_top_index: Tensor | None = None
+    end_top_log_probs: Tensor | None = None
+    end_top_index: Tensor | None = None
+    cls_logits: Tensor | None = None
+    mems: Memory | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Any, ...] | None = None

@@ -1,0 +1,98 @@
+"""Tiny models and other things that several test files need."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import transformers_xl as xl
+
+ROOT = Path(__file__).parent.parent
+REFERENCE = ROOT / "tests" / "reference"
+VOCAB = 61
+XLNET = {"vocab_size": VOCAB, "d_model": 24, "n_layer": 3, "n_head": 4, "d_inner": 38, "mem_len": 16}
+TRANSFO_XL = {**XLNET, "d_embed": 20, "d_head": 5, "cutoffs": [11, 30], "div_val": 2, "clamp_len": -1}
+
+
+def unavailable(reason):
+    """Skip, except in CI, where everything must run."""
+    (pytest.fail if os.environ.get("CI") and (ROOT.parent / "shared").exists() else pytest.skip)(reason)
+
+
+def shared(path):
+    found = ROOT.parent / "shared" / "data" / path
+    if not found.exists():
+        unavailable(f"needs the data in ../shared/data/{path}")
+    return found
+
+
+def randomise(model, seed=0):
+    """Weights large enough for every term to matter."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in sorted(model.named_parameters()):
+            is_gain = name.lower().replace("_", "").endswith("layernorm.weight")
+            parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.25 + is_gain)
+    return model.eval()
+
+
+def tiny(cls, **options):
+    if cls.__name__.startswith("XLNet"):
+        config = xl.XLNetConfig(**{**XLNET, "dropout": 0.0, "summary_last_dropout": 0.0, **options})
+    else:
+        config = xl.TransfoXLConfig(**{**TRANSFO_XL, "dropout": 0.0, **options})
+    return randomise(cls(config))
+
+
+def tokens(*shape):
+    return torch.randint(9, VOCAB, shape)
+
+
+def padded(rows, side, length=None):
+    """`input_ids` and `attention_mask` for rows of different lengths."""
+    length = length or max(map(len, rows))
+    ids, mask = torch.full((len(rows), length), 5), torch.zeros(len(rows), length, dtype=torch.long)
+    for index, row in enumerate(rows):
+        span = slice(length - len(row), length) if side == "left" else slice(0, len(row))
+        ids[index, span], mask[index, span] = row, 1
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def expected_arrays(case):
+    arrays = {name: torch.from_numpy(array) for name, array in np.load(REFERENCE / case / "expected.npz").items()}
+    return {name: array.long() if array.dtype == torch.int32 else array for name, array in arrays.items()}
+
+
+def case_json(case, name="case.json"):
+    return json.loads((REFERENCE / case / name).read_text(encoding="utf-8"))
+
+
+def batch_first(mems):
+    return torch.stack(mems).transpose(1, 2)
+
+
+def run_cli(capsys, *arguments):
+    """Run a command in this process, and return what it prints with --json."""
+    from transformers_xl.cli import main
+
+    capsys.readouterr()
+    assert main([*map(str, arguments), "--json"]) == 0, capsys.readouterr().err[-2000:]
+    return json.loads(capsys.readouterr().out)
+
+
+def cli_error(capsys, *arguments):
+    """Run a command that must fail, and return its message."""
+    from transformers_xl.cli import main
+
+    capsys.readouterr()
+    assert main(list(map(str, arguments))) != 0
+    captured = capsys.readouterr()
+    assert not captured.out and "Traceback" not in captured.err
+    return captured.err.strip().splitlines()[-1]

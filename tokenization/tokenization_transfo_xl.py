@@ -1,0 +1,252 @@
+"""Transformer-XL's word, character and byte tokenizers."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, Self
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from .pickled_vocabulary import read_vocabulary
+from .unlimited import UnlimitedTokenizer
+from .word_rules import MARKERS, join_words, word_normalizer, word_splitter
+
+UNITS = ("word", "char", "byte")
+BYTE_SYMBOLS: Mapping[int, str] = bytes_to_unicode()
+"""The printable stand-in for each byte, as all byte-level tokenizers write it."""
+SPLIT_SAMPLE_LINES = 2000
+_PUNCTUATED = re.compile(r"\w[,;!?](?!\S)|\w{3}\.\s*$")
+_ASCII_WORD = re.compile(r"[^ \t\n\r\v\f]+")
+
+
+class TransfoXLTokenizer(UnlimitedTokenizer):
+    """A fixed vocabulary of words, characters or bytes. `from_text` builds one.
+
+    Calling it splits running text, words as WikiText was split. `encode_lines` reads a corpus by the conventions that
+    the model was trained with. Without a `pad_token` it pads with an id that the model has, which the mask then hides.
+
+    Args:
+        vocab: The symbols in id order.
+        unit: `word`, `char` or `byte`.
+        corpus_split: How a corpus of words is split: at `whitespace` if it comes split already, at `ascii_whitespace`
+            as Python 2 did, or by the `rules` for running text.
+        space_symbol: The character that stands for a space (`_` in text8).
+        keep_newlines: Whether a line end is a character or byte of the text. In enwik8 and text8 it is not.
+        bos_token, eos_token: The words that a corpus line begins and ends with, if any.
+    """
+
+    vocab_files_names = {"tokenizer_file": "tokenizer.json", "vocab_pickle": "vocab.pkl", "vocab_torch": "vocab.bin"}
+    model_input_names = ["input_ids", "attention_mask"]
+
+    def __init__(
+        self,
+        vocab: Sequence[str] | Mapping[str, int] | None = None,
+        unit: str = "word",
+        lower_case: bool = False,
+        corpus_split: str = "whitespace",
+        space_symbol: str | None = None,
+        keep_newlines: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        if unit not in UNITS:
+            raise ValueError(f"unit must be one of {list(UNITS)}, not {unit!r}.")
+        self.unit, self.lower_case, self.corpus_split = unit, lower_case, corpus_split
+        self.space_symbol, self.keep_newlines = space_symbol, keep_newlines
+        if kwargs.get("tokenizer_object") is None and kwargs.get("tokenizer_file") is None:
+            if vocab is None:
+                raise ValueError("TransfoXLTokenizer needs a vocabulary: tokenizer.json, vocab.pkl or vocab.bin.")
+            ids = dict(vocab) if isinstance(vocab, Mapping) else {symbol: index for index, symbol in enumerate(vocab)}
+            for name, candidates in (("unk_token", ("<unk>", "<UNK>")), ("eos_token", ("<eos>",))):
+                if str(kwargs.get(name)) not in ids:
+                    kwargs[name] = next((symbol for symbol in candidates if symbol in ids), None)
+            self._tokenizer = self._backend(ids, kwargs["unk_token"])
+        kwargs["auto_map"] = {"AutoTokenizer": ["tokenization_transfo_xl.TransfoXLTokenizer", None]}
+        super().__init__(
+            unit=unit, lower_case=lower_case, corpus_split=corpus_split, space_symbol=space_symbol,
+            keep_newlines=keep_newlines, **kwargs,
+        )  # fmt: skip
+
+    def _backend(self, ids: dict[str, int], unknown: object) -> Tokenizer:
+        backend = Tokenizer(models.WordLevel(ids, unk_token=str(unknown or "<unk>")))
+        if self.unit == "word":
+            backend.normalizer, backend.pre_tokenizer = word_normalizer(ids, self.lower_case), word_splitter()
+            return backend
+        steps = [normalizers.Lowercase()] if self.lower_case else []
+        if not self.keep_newlines:
+            steps.append(normalizers.Replace("\n", ""))
+        if self.space_symbol:
+            steps.append(normalizers.Replace(" ", self.space_symbol))
+        backend.normalizer = normalizers.Sequence(steps)
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+        backend.decoder = decoders.Fuse()
+        if self.space_symbol:
+            backend.decoder = decoders.Sequence([decoders.Replace(self.space_symbol, " "), decoders.Fuse()])
+        if self.unit == "byte":
+            to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+            backend.pre_tokenizer = pre_tokenizers.Sequence([to_bytes, backend.pre_tokenizer])
+            backend.decoder = decoders.ByteLevel()
+        return backend
+
+    @classmethod
+    def from_text(
+        cls, lines: Iterable[str], unit: str = "word", vocab_size: int | None = None, lower_case: bool = False
+    ) -> Self:
+        """Build a vocabulary from lines of text, most frequent first, as the adaptive softmax needs it.
+
+        Text whose punctuation already stands apart, such as WikiText or Penn Treebank, is split at whitespace only.
+        """
+        lines = (line.removesuffix("\n") for line in ([lines] if isinstance(lines, str) else lines))
+        lines = (line.lower() for line in lines) if lower_case else lines
+        counts: Counter[str] = Counter()
+        corpus_split, specials = "whitespace", {"word": ["<eos>", "<unk>"], "char": ["<unk>"]}.get(unit, [])
+        if unit == "word":
+            sample = list(islice(lines, SPLIT_SAMPLE_LINES))
+            punctuated = sum(len(_PUNCTUATED.findall(line)) for line in sample)
+            corpus_split = "rules" if punctuated > sum(len(line.split()) for line in sample) / 100 else "whitespace"
+            split = cls(list(MARKERS))._words if corpus_split == "rules" else str.split
+            for line in chain(sample, lines):
+                counts.update(split(line))
+        elif unit == "char":
+            for line in lines:
+                counts.update(line + "\n")
+        else:
+            seen = Counter(dict.fromkeys(BYTE_SYMBOLS, 0))
+            for line in lines:
+                seen.update(line.encode("utf-8", "surrogateescape") + b"\n")
+            counts, vocab_size = Counter({BYTE_SYMBOLS[byte]: count for byte, count in seen.items()}), None
+        vocab = [*specials, *(symbol for symbol, _ in counts.most_common() if symbol not in specials)][:vocab_size]
+        tokenizer = cls(vocab, unit, lower_case, corpus_split)
+        if unit == "word" and corpus_split == "whitespace":
+            tokenizer.protect_vocabulary()
+        return tokenizer
+
+    def protect_vocabulary(self) -> None:
+        """Keep the vocabulary's words with punctuation in them, such as Penn Treebank's `n't`, from being split."""
+        words = sorted(word for word in self.get_vocab().keys() - self.all_special_tokens if not word.isalnum())
+        self.add_tokens([AddedToken(word, single_word=True, normalized=False) for word in words if len(word) > 1])
+
+    def encode_lines(self, lines: Sequence[str], spelled_out: bool = False) -> list[list[int]]:
+        """The ids of each line of a corpus, with its line end.
+
+        `spelled_out` reads characters or bytes in the form of the authors' preparation scripts: `t h e _`, `116 104`.
+        """
+        lines = [line.lower() for line in lines] if self.lower_case else lines
+        if self.unit == "word" and self.corpus_split == "rules":
+            rows = self(list(lines), add_special_tokens=False, verbose=False)["input_ids"] if lines else []
+        else:
+            rows = [self._look_up(self._corpus_symbols(line, spelled_out)) for line in lines]
+        if self.unit != "word":
+            return rows
+        first, last = ([] if token is None else [token] for token in (self.bos_token_id, self.eos_token_id))
+        return [[*first, *row, *last] for row in rows]
+
+    def is_spelled_out(self, lines: Sequence[str]) -> bool:
+        """Whether lines are enwik8 or text8 as the authors' scripts write them, and not the text itself."""
+        symbols = [symbol for line in lines for symbol in line.split()]
+        pattern = r"1?\d?\d|2[0-4]\d|25[0-5]" if self.unit == "byte" else "."
+        is_original = self.unit != "word" and not self.keep_newlines
+        return is_original and len(symbols) > 1 and all(re.fullmatch(pattern, symbol) for symbol in symbols)
+
+    def _corpus_symbols(self, line: str, spelled_out: bool) -> Iterable[str]:
+        if self.unit == "word":
+            return _ASCII_WORD.findall(line) if self.corpus_split == "ascii_whitespace" else line.split()
+        if spelled_out:
+            return [BYTE_SYMBOLS[int(byte)] for byte in line.split()] if self.unit == "byte" else line.split()
+        line = line + "\n" if self.keep_newlines else line
+        if self.unit == "byte":
+            return [BYTE_SYMBOLS[byte] for byte in line.encode("utf-8", "surrogateescape")]
+        return line.replace(" ", self.space_symbol or " ")
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return self.get_vocab()
+
+    def _add_tokens(self, *args: Any, **kwargs: Any) -> int:
+        vars(self).pop("_ids", None)
+        return super()._add_tokens(*args, **kwargs)
+
+    def _look_up(self, symbols: Iterable[str]) -> list[int]:
+        ids, unknown = self._ids, self.unk_token_id
+        try:
+            return [ids[symbol] for symbol in symbols] if unknown is None else [ids.get(s, unknown) for s in symbols]
+        except KeyError as error:
+            symbol = error.args[0]
+            if self.unit == "byte":
+                symbol = next(byte for byte, stand_in in BYTE_SYMBOLS.items() if stand_in == symbol)
+            raise ValueError(f"The {self.unit} {symbol!r} is not in the vocabulary, which has no <unk>.") from None
+
+    def _words(self, text: str) -> list[str]:
+        """Split text without looking anything up."""
+        normalised = self._tokenizer.normalizer.normalize_str(text)
+        return [word for word, _ in self._tokenizer.pre_tokenizer.pre_tokenize_str(normalised)]
+
+    def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        try:
+            return super()._encode_plus(text, text_pair, *args, **kwargs)
+        except Exception as error:  # tokenizers raises a bare Exception, which does not name the symbol.
+            if "Missing [UNK]" in str(error):
+                for part in _strings([text, text_pair]):
+                    self._look_up(self._words(part))
+            raise
+
+    def tokenize(self, text: str, pair: str | None = None, add_special_tokens: bool = False, **kwargs: Any) -> list[str]:
+        """Split into symbols. A word that the vocabulary lacks stays itself; only its id is that of `<unk>`."""
+        encoding = self._encode_plus(text, pair, add_special_tokens=add_special_tokens, **kwargs).encodings[0]
+        tokens: list[str] = encoding.tokens
+        for index, (side, (start, stop)) in enumerate(zip(encoding.sequence_ids, encoding.offsets, strict=True)):
+            if tokens[index] == self.unk_token and side is not None:
+                source = (text, pair or "")[side][start:stop]
+                tokens[index] = source if source == self.unk_token else "".join(self._words(source)) or source
+        return tokens
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        return join_words(tokens) if self.unit == "word" else super().convert_tokens_to_string(tokens)
+
+    def _decode(self, token_ids: Any, skip_special_tokens: bool = False, *args: Any, **kwargs: Any) -> str:
+        ids = [token_ids] if isinstance(token_ids, int) else token_ids
+        tokens = self.convert_ids_to_tokens(ids, skip_special_tokens)
+        return self.convert_tokens_to_string([token for token in tokens if token is not None])
+
+    def __getattr__(self, key: str) -> Any:
+        value = super().__getattr__(key)
+        if value is not None or key not in ("pad_token", "pad_token_id"):
+            return value
+        # A new token would need a new embedding, and a real one must not become special.
+        pad_id = self.eos_token_id or 0
+        return pad_id if key == "pad_token_id" else self.convert_ids_to_tokens(pad_id)
+
+    @classmethod
+    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
+        """Load `tokenizer.json` as it is, or else read transformers 4's pickle without running it."""
+        pickles = [path for name in ("vocab_pickle", "vocab_torch") if (path := kwargs.pop(name, None))]
+        for unused in ("delimiter", "language", "max_size", "min_freq", "never_split", "special", "vocab_file"):
+            kwargs.pop(unused, None)
+        if kwargs.get("tokenizer_file") is None and pickles:
+            vocabulary = read_vocabulary(Path(pickles[0]))
+            kwargs = {"lower_case": vocabulary.lower_case, **kwargs, "vocab": vocabulary.symbols}
+            if "<formula>" in vocabulary.symbols:
+                kwargs.setdefault("extra_special_tokens", ["<formula>"])
+        return kwargs
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoTokenizer") -> None:
+        if cls.__module__ != __name__:  # This class always saves its code. A subclass has to ask.
+            super().register_for_auto_class(auto_class)
+
+    def _save_pretrained(self, save_directory: Any, file_names: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
+        """Add the code that `trust_remote_code=True` needs where this package is not installed."""
+        sources = map(Path, (__file__, *get_relative_import_files(__file__)))
+        copies = tuple(str(shutil.copyfile(source, Path(save_directory, source.name))) for source in sources)
+        return super()._save_pretrained(save_directory, file_names + copies, *args, **kwargs)
+
+
+def _strings(nested: Any) -> Iterable[str]:
+    if isinstance(nested, str):
+        return [nested]
+    return [string for item in nested or () for string in _strings(item)]

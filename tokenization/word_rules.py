@@ -1,0 +1,94 @@
+"""Splitting English text into words as WikiText was split (by Moses' conventions), and joining them again."""
+
+import re
+import unicodedata
+from collections.abc import Container, Iterable
+
+from tokenizers import Regex, normalizers, pre_tokenizers
+
+MARKERS = {"@-@": "-", "@,@": ",", "@.@": "."}
+"""WikiText's words for a hyphen within a word, and for a comma or a point within a number."""
+
+PLAIN_PUNCTUATION = (
+    ("[\x00-\x08\x0e-\x1b]", ""),
+    ("[`´‘‚’]", "'"),
+    ("''", ' " '),
+    ("[„“”«»]", '"'),
+    ("–", "-"),
+    ("—", " - "),
+    ("…", "..."),
+    ('",', ',"'),
+    (r'"\.(?!\.)', '."'),
+)
+ABBREVIATIONS = (
+    "[A-Z]|Adj|Adm|Adv|Asst|Bart|Bldg|Brig|Bros|Capt|Cmdr|Col|Comdr|Con|Corp|Cpl|DR|Drs?|Ens|Gen|Gov|Hon|Hosp|Hr|Insp"
+    "|Lt|Maj|Messrs|Mlle|MM|Mme|MRS?|Mrs?|MS|Ms|Msgr|Nos|Nr|Op|Ord|Pfc|Ph|Prof|Pvt|Reps?|Res|[Rr]ev|Rs|Rt|Sens?|Sfc"
+    "|Sgt|Sr|St|Supt|Surg|vs?|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sep|Oct|Nov|Dec"
+)
+_ALNUM = r"\p{Alphabetic}\p{M}\p{Nd}"
+_IN_WORD = rf"[{_ALNUM}.\-]"
+_CJK = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}"
+_ENDS_WORD = rf"(?!{_IN_WORD})"
+# Each match is cut out of the text around it. The first alternative that matches wins.
+STANDS_ALONE = "|".join(
+    (
+        r"@[-,.]@",
+        r"\.{2,}",
+        rf"(?<!{_IN_WORD})(?:{ABBREVIATIONS})\.{_ENDS_WORD}",  # Mr.
+        rf"(?<!{_IN_WORD})(?:No|Art|pp)\.(?=\s+[0-9])",  # No. 5
+        rf"(?<!{_IN_WORD})(?=[\d.]*+\p{{L}})[{_ALNUM}]++(?:\.[{_ALNUM}]++)++\.{_ENDS_WORD}",  # U.S.
+        rf"\.{_ENDS_WORD}(?!\s+\p{{Ll}})",  # A full stop, unless the sentence goes on.
+        rf"(?:(?<=\p{{L}})'\p{{L}}|(?<=\d)'s)[{_ALNUM}]*(?:\.(?=\s+\p{{Ll}}))?",  # didn 't
+        r"(?<=\D)'|(?<=\d)'(?!\p{L})",
+        r"(?<!\d),|,(?!\d)",
+        rf"[{_CJK}]|[^{_ALNUM}\s.,'\-]",
+    )
+)
+
+
+def word_normalizer(vocabulary: Container[str], lower_case: bool) -> normalizers.Normalizer:
+    """Plain punctuation, and those of WikiText's markers that the vocabulary has."""
+    rules = [*PLAIN_PUNCTUATION, ("@", " @ ")]
+    for marker, mark in MARKERS.items():
+        if marker in vocabulary:
+            side = f"[{_ALNUM}]" if mark == "-" else r"\d"
+            rules.append((f"(?<={side})[{mark}](?={side})", f" {marker} "))
+    steps = [normalizers.Replace(Regex(pattern), content) for pattern, content in rules]
+    return normalizers.Sequence([normalizers.Lowercase(), *steps] if lower_case else steps)
+
+
+def word_splitter() -> pre_tokenizers.PreTokenizer:
+    return pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(STANDS_ALONE), "isolated"), pre_tokenizers.WhitespaceSplit()]
+    )
+
+
+_CLOSES = re.compile(r"[,.?!:;\\%}\])]+|'[^\W\d_].*")
+_WIDE = ("CJK", "HIRAGANA", "KATAKANA")
+
+
+def join_words(words: Iterable[str]) -> str:
+    """Undo the splitting: punctuation goes back to its word, and quotation marks open and close in turn."""
+    parts: list[str] = []
+    open_quotes: set[str] = set()
+    previous, glued = "", True
+    for word in words:
+        left = right = False
+        if word in MARKERS:
+            word, left, right = MARKERS[word], True, True
+        elif word in ('"', "'"):
+            possessive = word == "'" and word not in open_quotes and previous.endswith("s")
+            left = possessive or word in open_quotes
+            right = not left
+            open_quotes ^= set() if possessive else {word}
+        elif all(char in "([{¿¡" or unicodedata.category(char) == "Sc" for char in word):
+            right = True
+        else:
+            left = bool(_CLOSES.fullmatch(word)) or (_is_wide(previous[-1:]) and _is_wide(word[0]))
+        parts.append(word if glued or left else " " + word)
+        previous, glued = word, right
+    return "".join(parts)
+
+
+def _is_wide(char: str) -> bool:
+    return bool(char) and unicodedata.name(char, "").startswith(_WIDE)
