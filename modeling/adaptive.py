@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from .checks import IGNORE_INDEX
 from .configuration_transfo_xl import TransfoXLConfig
 from .losses import precise
-from .processor import is_tracing, linear, project
+from .processor import is_tracing, linear, project, project_parts
 
 
 def _table_shapes(config: TransfoXLConfig) -> list[tuple[int, int]]:
@@ -91,44 +91,36 @@ class AdaptiveSoftmax(nn.Module):
         return losses.view(targets.shape), log_probs
 
     def _log_probs(self, hidden: Tensor) -> Tensor:
-        head = self._head_logits(hidden).log_softmax(dim=-1)
-        first, *tails = self.config.clusters
+        head, *tails = (logits.log_softmax(dim=-1) for logits in self._logits([hidden] * len(self.config.clusters)))
         if not tails:
             return head
-        parts = [
-            self._word_logits(index + 1, hidden).log_softmax(dim=-1) + head[..., len(first) + index, None]
-            for index in range(len(tails))
-        ]
-        return torch.cat([head[..., : len(first)], *parts], dim=-1)
+        words, clusters = head.split([head.shape[-1] - len(tails), len(tails)], dim=-1)
+        return torch.cat([words, *(tail + clusters[..., index, None] for index, tail in enumerate(tails))], dim=-1)
 
     def _losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The losses [N]. A tail is scored only for the rows [N, C] whose target lies in it."""
         first, *tails = self.config.clusters
-        head_targets, losses = targets, precise(hidden.new_zeros(targets.shape))
+        head_targets, tail_rows, tail_targets = targets, [], []
         for index, ids in enumerate(tails):
             inside = (targets >= ids.start) & (targets < ids.stop)
             head_targets = head_targets.masked_fill(inside, len(first) + index)
             rows = torch.arange(inside.shape[0], device=inside.device) if is_tracing() else inside.nonzero()[:, 0]
-            words = (targets - ids.start).masked_fill(~inside, IGNORE_INDEX)[rows]
-            logits = self._word_logits(index + 1, hidden.index_select(0, rows))
+            tail_rows.append(rows)
+            tail_targets.append((targets - ids.start).masked_fill(~inside, IGNORE_INDEX)[rows])
+        head, *tail_logits = self._logits([hidden, *(hidden.index_select(0, rows) for rows in tail_rows)])
+        losses = F.cross_entropy(head, head_targets, reduction="none")
+        for rows, logits, words in zip(tail_rows, tail_logits, tail_targets, strict=True):
             losses = losses.index_add(0, rows, F.cross_entropy(logits, words, reduction="none"))
-        return losses + F.cross_entropy(self._head_logits(hidden), head_targets, reduction="none")
+        return losses
 
-    def _head_logits(self, hidden: Tensor) -> Tensor:
-        narrowed = self._narrow(0, hidden)
-        words = self._table_logits(0, narrowed)
-        if len(self.config.clusters) == 1:
-            return precise(words)
-        return precise(torch.cat([words, F.linear(narrowed, self.cluster_weight, self.cluster_bias)], dim=-1))
-
-    def _word_logits(self, cluster: int, hidden: Tensor) -> Tensor:
-        return precise(self._table_logits(cluster, self._narrow(cluster, hidden)))
-
-    def _narrow(self, cluster: int, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.out_projs[cluster].T) if len(self.out_projs) else hidden
-
-    def _table_logits(self, cluster: int, narrowed: Tensor) -> Tensor:
-        if len(self.out_layers) == len(self.config.clusters):
-            return project(self.out_layers[cluster], narrowed)
-        ids = self.config.clusters[cluster]
-        return project(self.out_layers[0], narrowed, slice(ids.start, ids.stop))
+    def _logits(self, states: list[Tensor]) -> list[Tensor]:
+        """Each cluster's logits, from its own states [..., C]. The head's end with one for each tail."""
+        if len(self.out_projs):
+            states = [linear(rows, self.out_projs[index].T) for index, rows in enumerate(states)]
+        if len(self.out_layers) == len(states):
+            logits = [project(layer, rows) for layer, rows in zip(self.out_layers, states, strict=True)]
+        else:
+            logits = project_parts(self.out_layers[0], states, [len(ids) for ids in self.config.clusters])
+        if len(logits) > 1:
+            logits[0] = torch.cat([logits[0], F.linear(states[0], self.cluster_weight, self.cluster_bias)], dim=-1)
+        return [precise(part) for part in logits]

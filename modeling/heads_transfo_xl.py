@@ -52,6 +52,10 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
         self.crit.out_layers[-1] = new_embeddings
 
+    def _prepare_attention_mask_for_generation(self, inputs_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # These vocabularies pad with a real symbol, so only the caller's mask can say what is padding.
+        return torch.ones(inputs_tensor.shape[:2], dtype=torch.long, device=inputs_tensor.device)
+
     def _next_token_inputs(self, tokens: Tensor) -> dict[str, Any]:
         # A model without a memory has nowhere else to keep the text so far.
         return {"logits_to_keep": 1, "mem_len": self.config.mem_len or -1}

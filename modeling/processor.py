@@ -51,6 +51,15 @@ def project(layer: nn.Module, inputs: Tensor, part: slice | None = None) -> Tens
     return linear(inputs, layer.weight[part], None if layer.bias is None else layer.bias[part])
 
 
+def project_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    """Cut a layer's outputs into parts of the given sizes, and compute each part from its own inputs."""
+    if not _is_bare_linear(layer):
+        return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
+    assert isinstance(layer, nn.Linear)
+    # One split joins the parts' gradients once, where each slice would fill a gradient of the whole size.
+    return list(map(linear, inputs, layer.weight.split(sizes), layer.bias.split(sizes)))
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through the faster matrix library."""
     training = torch.is_grad_enabled()

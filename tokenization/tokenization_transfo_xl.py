@@ -218,7 +218,8 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         if value is not None or key not in ("pad_token", "pad_token_id"):
             return value
         # A new token would need a new embedding, and a real one must not become special.
-        pad_id = self.eos_token_id or 0
+        unused = (self.eos_token_id, self.unk_token_id, self.vocab_size - 1)
+        pad_id = next(candidate for candidate in unused if candidate is not None)
         return pad_id if key == "pad_token_id" else self.convert_ids_to_tokens(pad_id)
 
     @classmethod

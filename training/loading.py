@@ -1,0 +1,85 @@
+"""Building a model from a preset, or loading one, with errors that name the cause."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from transformers import AutoConfig, AutoTokenizer
+
+from ..tokenization.tokenization_xlnet import XLNetTokenizer
+from .presets import Preset
+
+
+def locate(name: str | Path) -> str:
+    """A local folder or a Hub id. What can only be a path must exist."""
+    text = str(name)
+    if not Path(text).exists() and (text.startswith((".", "/", "~")) or text.count("/") > 1):
+        raise FileNotFoundError(f"There is no model or tokenizer at {text}.")
+    return text
+
+
+def load_tokenizer(name: str | Path) -> Any:
+    """Load a saved tokenizer, or XLNet's from a `spiece.model` or a folder that holds only its files."""
+    path = Path(locate(name))
+    if path.is_file() and path.suffix == ".model":
+        return XLNetTokenizer(path)
+    if path.is_dir() and not any((path / file).exists() for file in ("tokenizer_config.json", "config.json")):
+        return XLNetTokenizer.from_pretrained(path)
+    return AutoTokenizer.from_pretrained(str(name))
+
+
+def with_overrides(config: Any, overrides: Mapping[str, Any]) -> Any:
+    for name, value in overrides.items():
+        if not hasattr(config, name):
+            raise ValueError(f"{type(config).__name__} has no field {name!r}.")
+        setattr(config, name, value)
+    if hasattr(config, "validate"):
+        config.validate()
+    return config
+
+
+def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Any:
+    path = Path(locate(name))
+    if path.exists() and not (path / "config.json").is_file():
+        raise ValueError(f"{path} is no model folder: it has no config.json. Original checkpoints need `convert` first.")
+    return with_overrides(AutoConfig.from_pretrained(str(name)), overrides or {})
+
+
+def preset_config(preset: Preset, tokenizer: Any, overrides: Mapping[str, Any] | None = None) -> Any:
+    """The preset's config, fitted to a vocabulary."""
+    overrides = dict(overrides or {})
+    fields = {**preset.config, "vocab_size": len(tokenizer)}
+    fields |= {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if "cutoffs" in fields:  # A small vocabulary needs fewer clusters, or none.
+        fields["cutoffs"] = [cutoff for cutoff in fields["cutoffs"] if cutoff < len(tokenizer)]
+        fields["d_embed"] = overrides.get("d_model", fields["d_embed"])
+    unknown = [name for name in overrides if not hasattr(AutoConfig.for_model(preset.model_type), name)]
+    if unknown:
+        raise ValueError(f"A {preset.model_type} config has no field {unknown[0]!r}.")
+    return AutoConfig.for_model(preset.model_type, **(fields | overrides))
+
+
+def load_trained(auto_class: Any, name: str | Path, config: Any = None, **options: Any) -> Any:
+    """Load a model for inference, which must have all its weights, onto the default device."""
+    config = config or load_config(name)
+    model, info = auto_class.from_pretrained(str(name), config=config, output_loading_info=True, **options)
+    missing = sorted(key for key in info["missing_keys"] if not key.endswith("mask_emb") or model.can_generate())
+    if missing:
+        saved = (config.architectures or ["model"])[0]
+        raise ValueError(f"{name} is a {saved} and lacks the weights of {type(model).__name__}, such as {missing[0]}.")
+    return model.to(default_device())
+
+
+def default_device() -> torch.device:
+    """This process's device. Under `torchrun` without an accelerator, the processes join as CPU workers."""
+    if not PartialState._shared_state:
+        PartialState(cpu=not torch.accelerator.is_available())
+    device: torch.device = PartialState().device
+    return device
+
+
+def check_vocabulary(config: Any, tokenizer: Any) -> None:
+    if len(tokenizer) > config.vocab_size:
+        raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model only {config.vocab_size}.")
