@@ -38,5 +38,7 @@ class RecurrentConfig(PreTrainedConfig):
         self._require_positive("vocab_size", "d_model", "n_layer", "n_head", "d_head", "d_inner")
         if self.d_model % 2:
             raise ValueError(f"d_model must be even, half for sines and half for cosines, not {self.d_model}.")
+        if self.segment_len is not None and self.segment_len < 3:
+            raise ValueError(f"segment_len must be at least 3, not {self.segment_len}.")
         if self.mem_len is not None and self.mem_len < 0:
             raise ValueError(f"mem_len must not be negative, but is {self.mem_len}.")

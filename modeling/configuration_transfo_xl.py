@@ -40,6 +40,7 @@ class TransfoXLConfig(RecurrentConfig):
         zero_init_mems: Without `mems`, attend to `mem_len` zero states, as TensorFlow and transformers 4 do.
             Otherwise start with an empty memory, as the authors' PyTorch code does.
         tgt_len: The segment length that the model was trained or is usually evaluated with, if known.
+        segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
     """
 
     model_type = "transfo-xl"
@@ -73,6 +74,7 @@ class TransfoXLConfig(RecurrentConfig):
     window_follows_memory: bool = False
     zero_init_mems: bool = True
     tgt_len: int | None = None
+    segment_len: int | None = None
     pad_token_id: int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = 0

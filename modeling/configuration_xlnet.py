@@ -25,6 +25,7 @@ class XLNetConfig(RecurrentConfig):
         start_n_top, end_n_top: The beam widths of `XLNetForQuestionAnswering`.
         soft_answer_start: In training, judge answerability from the expected start state, as the authors' code does
             and as inference must. Otherwise from the state at the true start, as transformers does.
+        segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
     """
 
     model_type = "xlnet"
@@ -54,6 +55,7 @@ class XLNetConfig(RecurrentConfig):
     start_n_top: int = 5
     end_n_top: int = 5
     soft_answer_start: bool = False
+    segment_len: int | None = None
     pad_token_id: int | None = 5
     bos_token_id: int | None = 1
     eos_token_id: int | list[int] | None = 2

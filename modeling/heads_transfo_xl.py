@@ -12,6 +12,7 @@ from .adaptive import AdaptiveSoftmax
 from .checks import IGNORE_INDEX, check_ids, check_shape, check_tokens, padding_mask
 from .configuration_transfo_xl import TransfoXLConfig
 from .generation import MemoryGenerationMixin, keep_positions
+from .long_documents import classify_in_segments, needs_segments
 from .losses import classification_loss, mean_loss
 from .modeling_transfo_xl import TransfoXLModel, TransfoXLPreTrainedModel
 from .outputs import LanguageModelOutput, LogitsOutput
@@ -158,6 +159,10 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
             is_pad = input_ids == self.config.pad_token_id
             mask = (~is_pad).long().cumsum(dim=1) > 0
             text = mask & ((is_pad & mask).long().cumsum(dim=1) == 0)
+        if needs_segments(self.config, length):
+            inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
+            mem_len = self.config.mem_len if mem_len is None else mem_len
+            return classify_in_segments(self, inputs, text, mems, labels, ending=0, mem_len=mem_len)
         if text is None:
             text = cast(Tensor, inputs_embeds if input_ids is None else input_ids).new_ones(batch, length)
         base = self.transformer(

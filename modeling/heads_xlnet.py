@@ -11,6 +11,7 @@ from transformers.utils.generic import can_return_tuple
 from .checks import IGNORE_INDEX, check_tokens, padding_mask
 from .configuration_xlnet import XLNetConfig
 from .generation import MemoryGenerationMixin, keep_positions
+from .long_documents import classify_in_segments, needs_segments
 from .losses import classification_loss, label_losses, mean_loss, one_per_row
 from .modeling_xlnet import XLNetModel, XLNetPreTrainedModel
 from .outputs import BaseOutput, LanguageModelOutput, LogitsOutput
@@ -130,6 +131,14 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel):
         use_cache: bool | None = None,
         mem_len: int | None = None,
     ) -> LogitsOutput:
+        batch, length = check_tokens(input_ids, inputs_embeds, self.config)
+        if needs_segments(self.config, length):
+            if perm_mask is not None or target_mapping is not None:
+                raise ValueError("An input longer than segment_len cannot have a perm_mask or a target_mapping.")
+            inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "token_type_ids": token_type_ids}
+            mask = padding_mask(attention_mask, input_mask, batch, length)
+            mem_len = (self.config.mem_len or self.config.segment_len or 0) if mem_len is None else mem_len
+            return classify_in_segments(self, inputs, mask, mems, labels, ending=2, mem_len=mem_len)
         summary, base = _summarise(
             self, input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds,
             use_mems, output_attentions, output_hidden_states, use_cache=use_cache, mem_len=mem_len,
@@ -174,7 +183,9 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel):
 
         tokens, dims = (input_ids, 3) if inputs_embeds is None else (inputs_embeds, 4)
         if tokens is None or tokens.dim() != dims:
-            raise ValueError("Pass input_ids [batch, choices, length] or inputs_embeds [batch, choices, length, width].")
+            raise ValueError(
+                "Pass input_ids [batch, choices, length] or inputs_embeds [batch, choices, length, width]."
+            )
         summary, base = _summarise(
             self, flat(input_ids, 2), flat(attention_mask, 2), mems, flat(perm_mask, 3), flat(target_mapping, 3),
             flat(token_type_ids, 2), flat(input_mask, 2), flat(inputs_embeds, 3),

@@ -173,7 +173,9 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel):
             else:
                 start = expected_start if getattr(self.config, "soft_answer_start", False) else true_start[:, 0]
                 no_answer = precise(self.answer_class(start, cls_state))
-                loss = loss + F.binary_cross_entropy_with_logits(no_answer, one_per_row(is_impossible).to(no_answer)) / 2
+                loss = (
+                    loss + F.binary_cross_entropy_with_logits(no_answer, one_per_row(is_impossible).to(no_answer)) / 2
+                )
             if self.training:
                 return BeamSpanOutput(loss=loss, **base.extras())
 

@@ -73,12 +73,17 @@ def model_card(
         library_name="transformers",
         pipeline_tag=pipeline_tag,
         tags=[config.model_type, *([f"arxiv:{paper}"] if paper else [])],
-        base_model=base_model if base_model and _HUB_ID.fullmatch(base_model) and not Path(base_model).exists() else None,
+        base_model=base_model
+        if base_model and _HUB_ID.fullmatch(base_model) and not Path(base_model).exists()
+        else None,
         datasets=[dataset] if dataset and _HUB_ID.fullmatch(dataset) else None,
         model_name=name if measured else None,
         eval_results=measured or None,
     )
-    sections = [f"# {as_text(name)}", f"{as_text(family)} for {pipeline_tag.replace('-', ' ')}. {as_text(origin)}".strip()]
+    sections = [
+        f"# {as_text(name)}",
+        f"{as_text(family)} for {pipeline_tag.replace('-', ' ')}. {as_text(origin)}".strip(),
+    ]
     sections += ["## Use", f"```python\n{_snippet(config, architecture, model_id, has_tokenizer)}\n```"]
     if numbers:
         sections += [f"## Results on {as_text(dataset_name)}", _table(("Metric", "Value"), numbers)]

@@ -18,8 +18,10 @@ from .masks import Scope
 from .memory import Memory
 from .outputs import BaseOutput
 from .positions import frequencies
+from .pretrained import ConfigField, RecurrentPreTrainedModel
 from .processor import Dropout, project
-from .stack import ConfigField, RecurrentPreTrainedModel, RecurrentStack, Segment, scope_over, within_memory_length
+from .scopes import scope_over, within_memory_length
+from .stack import RecurrentStack, Segment
 
 
 class TransfoXLAttention(RelativeAttention):

@@ -18,8 +18,10 @@ from .layers import LayerPlan, RecurrentLayer, RelativeAttention, mark_used
 from .masks import Scope
 from .outputs import BaseOutput
 from .pooling import AttentionPooling
+from .pretrained import ConfigField, RecurrentPreTrainedModel
 from .processor import Dropout, is_tracing, project
-from .stack import ConfigField, RecurrentPreTrainedModel, RecurrentStack, Segment, scope_over, within_memory_length
+from .scopes import scope_over, within_memory_length
+from .stack import RecurrentStack, Segment
 from .xlnet_format import accept_stock_tensors, weight_converters
 
 
@@ -74,7 +76,9 @@ class XLNetFeedForward(nn.Module):
         super().__init__()
         self.layer_1 = nn.Linear(config.d_model, config.d_inner)
         self.layer_2 = nn.Linear(config.d_inner, config.d_model)
-        self.activation_function = get_activation(config.ff_activation)
+        # `gelu_new` is the tanh formula spelt out in eight steps. PyTorch has it in one.
+        name = "gelu_pytorch_tanh" if config.ff_activation == "gelu_new" else config.ff_activation
+        self.activation_function = get_activation(name)
         self.layer_norm = nn.LayerNorm(config.d_model, eps=config.layer_norm_eps)
         self.dropout = Dropout(config.dropout)
 

@@ -87,7 +87,9 @@ def _log_probs(model: PreTrainedModel, rows: list[Tensor]) -> Tensor:
     parts, mems = [torch.zeros(len(rows), 0, device=model.device)], None
     for first in range(0, windows.shape[1] - 1, SEGMENT_LEN):
         window = windows[:, first : first + SEGMENT_LEN + 1]
-        output = model(**left_to_right_inputs(model.config.model_type, window.clamp(min=0), window[:, 1:] >= 0), mems=mems)
+        output = model(
+            **left_to_right_inputs(model.config.model_type, window.clamp(min=0), window[:, 1:] >= 0), mems=mems
+        )
         parts.append(-output.losses.to(model.device))
         mems = output.mems
     return torch.cat(parts, dim=1)

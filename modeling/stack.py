@@ -6,14 +6,12 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from .attention import naive_attention
-from .blocked_attention import blocked_attention
-from .layers import Core, LayerPlan, Packing, RecurrentLayer
+from .layers import LayerPlan, Packing, RecurrentLayer
 from .masks import Scope
 from .memory import LayerMemory, Memory, Retention, take_positions
 from .positions import DistanceRange
+from .pretrained import CORES, ConfigField, RecurrentPreTrainedModel
 from .processor import is_tracing
 from .stamp import WeightStamp
 from .track import Track
@@ -22,60 +20,6 @@ MAX_CACHED_LONE_SEGMENT = 1024
 """A longer bidirectional input without memory is taken to stand alone, and leaves no keys or values behind."""
 DISTANCE_STEP = 128
 """Cached position keys grow in steps, so that a growing memory does not project them for every token."""
-CORES: dict[str, Core] = {"eager": naive_attention, "sdpa": blocked_attention}
-
-
-class RecurrentPreTrainedModel(PreTrainedModel):
-    """What all classes of both models tell transformers."""
-
-    base_model_prefix = "transformer"
-    supports_gradient_checkpointing = True
-    _supports_sdpa = True
-    # Losses are means unless a head says otherwise, so Trainer must scale them for gradient accumulation.
-    accepts_loss_kwargs = False
-
-    def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
-        if requested_attention is not None and requested_attention not in CORES:
-            raise ValueError(f"attn_implementation must be one of {list(CORES)}, not {requested_attention!r}.")
-        return requested_attention or "sdpa"
-
-
-class ConfigField:
-    """A model attribute that reads and writes the config's field of the same name, so that the two cannot differ."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, model: PreTrainedModel | None, owner: type) -> object:
-        return self if model is None else getattr(model.config, self.name)
-
-    def __set__(self, model: PreTrainedModel, value: object) -> None:
-        setattr(model.config, self.name, value)
-
-
-def scope_over(memory: Memory | None, hidden: Tensor, mask: Tensor | None, skip_padding: bool) -> Scope:
-    """The unrestricted scope of a segment [B, T, C] after `memory`. `skip_padding`: padding takes up no distance."""
-    batch, length = hidden.shape[:2]
-    memory_len = 0 if memory is None else memory[0].shape[0]
-    scope = Scope(memory_len, length, hidden.device)
-    if mask is None and (memory is None or memory.attention_mask is None):
-        return scope
-    if mask is None:
-        mask = hidden.new_ones(batch, length, dtype=torch.bool)
-    key_mask = mask if memory is None else torch.cat([memory._mask().to(mask.device), mask], dim=1)
-    if not is_tracing():
-        if key_mask.all():
-            return scope
-        runs = (key_mask[:, 1:] > key_mask[:, :-1]).sum(dim=1) + key_mask[:, 0]
-        skip_padding = skip_padding and bool((runs > 1).any())
-    places = nn.functional.pad(key_mask.long().cumsum(dim=1), (1, 0)) if skip_padding else None
-    return replace(scope, key_mask=key_mask, places=places)
-
-
-def within_memory_length(scope: Scope) -> Scope:
-    """`same_length` as TensorFlow has it: each query sees as far back as the first one can."""
-    row_reach = None if scope.key_mask is None else scope.key_mask[:, : scope.memory_len].sum(dim=1)
-    return replace(scope, reach=scope.memory_len, row_reach=row_reach)
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,8 @@ class InertUnpickler(pickle._Unpickler):
         super().__init__(file)
         self.file, self.name, self.size = file, name, size
         self.from_python2 = False
+        self.references: list[StandIn] = []
+        """What the pickle points to outside itself: in PyTorch's files, the storages."""
         self.dispatch = _Operations()  # type: ignore[misc]
 
     def load(self) -> Any:
@@ -111,11 +113,17 @@ class InertUnpickler(pickle._Unpickler):
         return StandIn(full_name)
 
     def persistent_load(self, pid: Any) -> StandIn:
-        return StandIn("persistent", pid if isinstance(pid, tuple) else (pid,))
+        reference = StandIn("persistent", pid if isinstance(pid, tuple) else (pid,))
+        if reference.args[:1] == ("module",):  # Old files carry each class's source text, to warn if it has changed.
+            return reference.args[1]  # type: ignore[no-any-return]
+        self.references.append(reference)
+        return reference
 
     def call(self) -> None:
         args, callee = self.stack.pop(), self.stack.pop()
-        self.stack.append(StandIn(callee.name, tuple(args)))
+        if not isinstance(args, tuple):
+            raise PickleError("it is corrupt: a call has no arguments.")
+        self.stack.append(StandIn(callee.name, args))
 
     def build(self) -> None:
         state = self.stack.pop()

@@ -1,12 +1,16 @@
 """The vocabularies inside `cache.pkl`, `cache.pt`, `vocab.pkl` and `vocab.bin`."""
 
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from .inert_pickle import InertUnpickler, PickleError, entries
+
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeError, OverflowError)
+"""What `zipfile` raises on a damaged, encrypted or unusual archive."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ def open_pickle(path: Path) -> Iterator[InertUnpickler]:
                     raise PickleError(f"{path.name} is a zip archive, but not one that PyTorch wrote.")
                 with archive.open(members[0]) as member:
                     yield InertUnpickler(member, path.name, min(members[0].file_size, path.stat().st_size))
-        except (zipfile.BadZipFile, NotImplementedError, EOFError, RuntimeError, OSError, UnicodeError) as error:
+        except ZIP_ERRORS as error:
             raise PickleError(f"{path.name} is truncated or corrupt: {error}") from error
 
 
@@ -52,5 +56,8 @@ def read_vocabulary(path: Path) -> PickledVocabulary:
         raise PickleError(f"{path.name} is corrupt: its vocabulary lists a symbol twice.")
     dataset = outer.get("dataset")
     return PickledVocabulary(
-        symbols, vocabulary.get("lower_case") is True, dataset if isinstance(dataset, str) else None, reader.from_python2
+        symbols,
+        vocabulary.get("lower_case") is True,
+        dataset if isinstance(dataset, str) else None,
+        reader.from_python2,
     )

@@ -63,7 +63,7 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
                 raise ValueError("TransfoXLTokenizer needs a vocabulary: tokenizer.json, vocab.pkl or vocab.bin.")
             ids = dict(vocab) if isinstance(vocab, Mapping) else {symbol: index for index, symbol in enumerate(vocab)}
             for name, candidates in (("unk_token", ("<unk>", "<UNK>")), ("eos_token", ("<eos>",))):
-                if str(kwargs.get(name)) not in ids:
+                if kwargs.get(name) is None or str(kwargs[name]) not in ids:
                     kwargs[name] = next((symbol for symbol in candidates if symbol in ids), None)
             self._tokenizer = self._backend(ids, kwargs["unk_token"])
         kwargs["auto_map"] = {"AutoTokenizer": ["tokenization_transfo_xl.TransfoXLTokenizer", None]}
@@ -195,7 +195,9 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
                     self._look_up(self._words(part))
             raise
 
-    def tokenize(self, text: str, pair: str | None = None, add_special_tokens: bool = False, **kwargs: Any) -> list[str]:
+    def tokenize(
+        self, text: str, pair: str | None = None, add_special_tokens: bool = False, **kwargs: Any
+    ) -> list[str]:
         """Split into symbols. A word that the vocabulary lacks stays itself; only its id is that of `<unk>`."""
         encoding = self._encode_plus(text, pair, add_special_tokens=add_special_tokens, **kwargs).encodings[0]
         tokens: list[str] = encoding.tokens

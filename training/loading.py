@@ -43,7 +43,9 @@ def with_overrides(config: Any, overrides: Mapping[str, Any]) -> Any:
 def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Any:
     path = Path(locate(name))
     if path.exists() and not (path / "config.json").is_file():
-        raise ValueError(f"{path} is no model folder: it has no config.json. Original checkpoints need `convert` first.")
+        raise ValueError(
+            f"{path} is no model folder: it has no config.json. Original checkpoints need `convert` first."
+        )
     return with_overrides(AutoConfig.from_pretrained(str(name)), overrides or {})
 
 

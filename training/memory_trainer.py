@@ -35,7 +35,9 @@ class MemoryTrainer(ResumingTrainer):
     ) -> None:
         super().__init__(*args, **kwargs)
         if self.args.n_gpu > 1:
-            raise ValueError("DataParallel would split the memory by position. Start one process per GPU with torchrun.")
+            raise ValueError(
+                "DataParallel would split the memory by position. Start one process per GPU with torchrun."
+            )
         if self.args.label_smoothing_factor:
             raise ValueError("MemoryTrainer does not support label smoothing.")
         config: Any = self.model.config
@@ -76,7 +78,9 @@ class MemoryTrainer(ResumingTrainer):
         count = sum((labels_of(batch) != IGNORE_INDEX).sum().to(device) for batch in batch_samples)
         return self.accelerator.reduce(count, "sum") if batch_samples else None
 
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None) -> Any:
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
         output = self.carrier(model, inputs, num_items_in_batch=num_items_in_batch)
         self._tokens_read += inputs["input_ids"].numel() * self.args.world_size
         loss = output.loss * self.args.world_size  # The processes' gradients get averaged, but are parts of one mean.
@@ -121,7 +125,9 @@ class MemoryTrainer(ResumingTrainer):
                         "settings, or --ignore-data-skip to start the streams again."
                     )
             state |= load_file(path)
-        own = {lane: mems for lane, mems in state.items() if int(lane) % self.args.world_size == self.args.process_index}
+        own = {
+            lane: mems for lane, mems in state.items() if int(lane) % self.args.world_size == self.args.process_index
+        }
         self.carrier.load_state_dict({lane: mems.to(self.args.device) for lane, mems in own.items()})
         self._tokens_read, self._reading_since = 0, time.perf_counter()
 

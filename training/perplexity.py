@@ -69,7 +69,12 @@ def stream_loss(
     was_training = model.training
     model.eval()
     with dynamic.adapting(model) if dynamic else nullcontext() as learn, torch.set_grad_enabled(bool(dynamic)):
-        for step in tqdm(range(streams.steps), "Evaluating", leave=False, disable=None if progress and state.is_main_process else True):
+        for step in tqdm(
+            range(streams.steps),
+            "Evaluating",
+            leave=False,
+            disable=None if progress and state.is_main_process else True,
+        ):
             batch, all_tokens = _own_share(streams, step, state)
             loss = None
             if batch is not None:
@@ -91,7 +96,9 @@ def _own_share(streams: Streams, step: int, state: Any) -> tuple[dict[str, Any] 
         return batch, labels_of(batch).numel() * streams.lanes
     batch, rank = streams[step], state.process_index
     share = {
-        name: value[rank :: state.num_processes] if isinstance(value, Tensor) and len(value) == streams.batch_size else value
+        name: value[rank :: state.num_processes]
+        if isinstance(value, Tensor) and len(value) == streams.batch_size
+        else value
         for name, value in batch.items()
     }
     return share if rank < streams.batch_size else None, labels_of(batch).numel()

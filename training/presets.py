@@ -15,7 +15,11 @@ class Preset:
 
 
 def _transfo_xl(
-    shape: tuple[int, int, int, int, int], lengths: tuple[int, int, int], unit: str, training: dict[str, Any], **config: Any
+    shape: tuple[int, int, int, int, int],
+    lengths: tuple[int, int, int],
+    unit: str,
+    training: dict[str, Any],
+    **config: Any,
 ) -> Preset:
     """`shape` is layers, width, heads, head width and inner width; `lengths` is segment, memory, evaluation memory."""
     sizes = dict(zip(("n_layer", "d_model", "n_head", "d_head", "d_inner"), shape, strict=True))
@@ -27,7 +31,7 @@ def _transfo_xl(
 
 
 def _steps(batch: int, steps: int, warmup: int, per_device: int, **others: Any) -> dict[str, Any]:
-    """The authors' total batch on one device. With several, divide `gradient_accumulation_steps` by their number."""
+    """The authors' total batch, reached by accumulation."""
     sizes = {"per_device_train_batch_size": per_device, "gradient_accumulation_steps": batch // per_device}
     return sizes | {"max_steps": steps, "warmup_steps": warmup, "save_steps": 4000} | others
 
@@ -37,7 +41,9 @@ def _epochs(batch: int, epochs: int, learning_rate: float, weight_decay: float) 
     return optimizer | {"per_device_train_batch_size": batch, "num_train_epochs": epochs, "warmup_steps": 0.05}
 
 
-def _xlnet(layers: int, width: int, heads: int, training: dict[str, Any], data: dict[str, Any], **config: Any) -> Preset:
+def _xlnet(
+    layers: int, width: int, heads: int, training: dict[str, Any], data: dict[str, Any], **config: Any
+) -> Preset:
     sizes = {"n_layer": layers, "d_model": width, "n_head": heads, "d_inner": 4 * width, "mem_len": 384}
     return Preset("xlnet", sizes | config, {"adam_epsilon": 1e-6} | training, data)
 
@@ -54,10 +60,12 @@ _PAPER_PRETRAINING = _steps(8192, 500_000, 40_000, 8, learning_rate=4e-4, weight
 
 PRESETS = {
     "transfo-xl-tiny": _transfo_xl(
-        (2, 128, 4, 32, 512), (32, 32, 32), "word", _epochs(32, 1, 3e-3, 0.1), cutoffs=[1000, 4000], dropout=0.05
+        (2, 128, 4, 32, 512), (32, 32, 32), "word", _epochs(32, 1, 4e-3, 0.1),
+        cutoffs=[1000, 4000], dropout=0.05, pre_lnorm=True,
     ),
     "transfo-xl-ptb-small": _transfo_xl(
-        (3, 192, 4, 48, 768), (32, 32, 128), "word", _epochs(32, 8, 2e-3, 0.2), cutoffs=[1000, 4000], clamp_len=48
+        (3, 192, 4, 48, 512), (32, 32, 128), "word", _epochs(32, 8, 3e-3, 0.2) | {"lr_scheduler_type": "linear"},
+        cutoffs=[1000, 4000], clamp_len=40, pre_lnorm=True,
     ),
     "transfo-xl-ptb": _transfo_xl(
         (16, 380, 10, 38, 900), (70, 70, 280), "word", _epochs(32, 100, 5e-4, 0.3), dropout=0.3, dropatt=0.2, clamp_len=100

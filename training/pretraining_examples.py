@@ -44,7 +44,11 @@ class PermutationObjective:
             rows = range(place.rows.start // 2, place.rows.stop // 2)
             examples = [self._example(corpus, place, row, backwards) for backwards in (False, True) for row in rows]
         # These go with the batch and not into the config, where they would spoil fine-tuning and inference.
-        return self.collator(examples) | {"use_mems": True, "reuse_len": self.collator.reuse_len, "bi_data": self.bi_data}
+        return self.collator(examples) | {
+            "use_mems": True,
+            "reuse_len": self.collator.reuse_len,
+            "bi_data": self.bi_data,
+        }
 
     def for_evaluation(self) -> "PermutationObjective":
         return replace(self, bi_data=False)

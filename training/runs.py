@@ -1,6 +1,7 @@
 """What every training job does around its Trainer: arguments, the output folder, the model card and the Hub."""
 
 import json
+import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,6 +31,9 @@ def training_arguments(
         defaults["warmup_steps"] = 0.05
     if "per_device_train_batch_size" in given:
         defaults.pop("gradient_accumulation_steps", None)
+    if "gradient_accumulation_steps" in defaults:  # More processes share the recipe's batch, and do not multiply it.
+        processes = int(os.environ.get("WORLD_SIZE", 1))
+        defaults["gradient_accumulation_steps"] = max(1, defaults["gradient_accumulation_steps"] // processes)
     for what in ("eval", "save"):
         if f"{what}_steps" in given:
             defaults[f"{what}_strategy"] = "steps"
@@ -38,13 +42,12 @@ def training_arguments(
     folder = Path(output_dir)
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file, so it cannot be the output folder.")
-    with arguments.main_process_first():
-        if arguments.should_save and not arguments.resume_from_checkpoint:
-            if not overwrite and (checkpoints_in(folder) or (folder / "config.json").exists()):
-                raise FileExistsError(
-                    f"{folder} holds an earlier run. Pass --resume-from-checkpoint or --overwrite-output-dir, "
-                    "or choose another folder."
-                )
+    holds_a_run = checkpoints_in(folder) or (folder / "config.json").exists()
+    if holds_a_run and not (overwrite or arguments.resume_from_checkpoint):
+        raise FileExistsError(
+            f"{folder} holds an earlier run. Pass --resume-from-checkpoint or --overwrite-output-dir, "
+            "or choose another folder."
+        )
     set_seed(arguments.seed)
     return arguments
 
@@ -66,7 +69,9 @@ def run_training(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def save_run(trainer: Trainer, results: dict[str, Any], scores: Mapping[str, Any], origin: str, **card: Any) -> dict[str, Any]:
+def save_run(
+    trainer: Trainer, results: dict[str, Any], scores: Mapping[str, Any], origin: str, **card: Any
+) -> dict[str, Any]:
     """Write the model, its card and `results.json`, and only then push, so that a failed push loses nothing."""
     arguments = trainer.args
     folder = Path(str(arguments.output_dir))
@@ -75,12 +80,20 @@ def save_run(trainer: Trainer, results: dict[str, Any], scores: Mapping[str, Any
     if not trainer.is_world_process_zero():
         return results
     batch = arguments.train_batch_size * arguments.world_size * arguments.gradient_accumulation_steps
-    settings = {"steps": results["steps"], "batch_size": batch, **{name: getattr(arguments, name) for name in CARD_SETTINGS}}
+    settings = {
+        "steps": results["steps"],
+        "batch_size": batch,
+        **{name: getattr(arguments, name) for name in CARD_SETTINGS},
+    }
     config: Any = trainer.model.config
     model_card(config, str(folder), origin, results=scores, settings=settings, **card).save(folder / "README.md")
     (folder / "training_args.bin").unlink(missing_ok=True)  # A pickle, which nothing needs to load the model.
     (folder / "results.json").write_text(json.dumps({k: v for k, v in results.items() if k != "output_dir"}, indent=2))
     if arguments.push_to_hub:
-        options = {"private": arguments.hub_private_repo, "token": arguments.hub_token, "revision": arguments.hub_revision}
+        options = {
+            "private": arguments.hub_private_repo,
+            "token": arguments.hub_token,
+            "revision": arguments.hub_revision,
+        }
         results |= push(folder, arguments.hub_model_id, **options)
     return results

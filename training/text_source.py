@@ -42,7 +42,9 @@ def json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             try:
                 record = json.loads(line)
             except json.JSONDecodeError as error:
-                raise ValueError(f"{path}, line {number} is not JSON ({error.msg}). Put one object on a line.") from None
+                raise ValueError(
+                    f"{path}, line {number} is not JSON ({error.msg}). Put one object on a line."
+                ) from None
             if not isinstance(record, dict):
                 raise ValueError(f"{path}, line {number} is not a JSON object. Put one object on a line.")
             yield number, record

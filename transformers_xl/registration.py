@@ -6,12 +6,14 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.models.auto import configuration_auto, tokenization_auto
 
+from .adapters import register_with_peft
 from .modeling import heads_transfo_xl, heads_xlnet
 from .modeling.configuration_transfo_xl import TransfoXLConfig
 from .modeling.configuration_xlnet import XLNetConfig
 from .modeling.heads_xlnet_qa import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
 from .modeling.modeling_transfo_xl import TransfoXLModel
 from .modeling.modeling_xlnet import XLNetModel
+from .pipelines import register_pipelines
 from .tokenization.tokenization_transfo_xl import TransfoXLTokenizer
 from .tokenization.tokenization_xlnet import XLNetTokenizer
 
@@ -67,6 +69,8 @@ def register() -> None:
             AutoTokenizer.register(config, tokenizer_class=tokenizer, exist_ok=True)
             for auto_class, model in models.items():
                 auto_class.register(config, model, exist_ok=True)
+    register_pipelines()
+    register_with_peft()
 
 
 def restore_stock_xlnet() -> None:

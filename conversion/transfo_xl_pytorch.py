@@ -1,0 +1,128 @@
+"""The weight maps for the authors' `model.pt` and for transformers 4's folders, which nearly agree with ours."""
+
+import json
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..modeling.configuration_transfo_xl import TransfoXLConfig
+from ..modeling.heads_transfo_xl import TransfoXLForSequenceClassification, TransfoXLLMHeadModel
+from ..modeling.modeling_transfo_xl import TransfoXLModel
+from .checkpoint import Checkpoint, ConversionError, Converted, Settings, StoredTensor
+from .torch_file import read_torch_file
+from .transfo_xl_tensorflow import LENGTHS
+
+_LAYER_BIAS = re.compile(r"layers\.\d+\.dec_attn\.(r_[wr]_bias)$")
+
+
+def from_authors(checkpoint: Checkpoint, modules: dict[str, dict[Any, Any]], settings: Settings) -> Converted:
+    """A whole pickled `MemTransformerLM`, whose attributes are its settings."""
+
+    def attribute(module: str, name: str, kind: Any = int) -> Any:
+        value = modules.get(module, {}).get(name)
+        if not isinstance(value, kind):
+            raise ConversionError(f"This is not a whole model of the authors' PyTorch code: it has no setting {name}.")
+        return value
+
+    for name, supported in (("attn_type", 0), ("ext_len", 0)):
+        if attribute("", name) != supported:
+            raise ConversionError(f"The model has {name} {attribute('', name)}, and only {supported} is supported.")
+    if attribute("", "sample_softmax") > 0:
+        raise ConversionError("The model has a sampled softmax (sample_softmax), which is not supported.")
+
+    def shared(first: str, second: str) -> bool:
+        tensors = checkpoint.tensors
+        return first in tensors and second in tensors and tensors[first].identity == tensors[second].identity
+
+    cutoffs, div_val = attribute("word_emb", "cutoffs", list)[:-1], attribute("word_emb", "div_val")
+    config = TransfoXLConfig(
+        **{name: attribute("", name) for name in ("d_embed", "d_model", "n_head", "d_head")},
+        **{name: settings.choose(name, attribute("", name), stored=True) for name in LENGTHS},
+        vocab_size=attribute("", "n_token"),
+        n_layer=checkpoint.count("layers.{}.dec_attn.qkv_net.weight"),
+        cutoffs=cutoffs,
+        div_val=div_val,
+        d_inner=attribute("layers.0.pos_ff", "d_inner"),
+        pre_lnorm=attribute("layers.0.dec_attn", "pre_lnorm", bool),
+        layer_norm_epsilon=attribute("layers.0.dec_attn.layer_norm", "eps", float),
+        dropout=attribute("drop", "p", (int, float)),
+        dropatt=attribute("layers.0.dec_attn.dropatt", "p", (int, float)),
+        tie_word_embeddings=shared("crit.out_layers.0.weight", "word_emb.emb_layers.0.weight"),
+        tie_projs=[
+            shared(f"crit.out_projs.{index}", f"word_emb.emb_projs.{index if div_val > 1 else 0}")
+            for index in range(len(cutoffs) + 1)
+        ],
+        untie_r=False,
+        zero_init_mems=False,
+    )
+    weights = {n if n.startswith("crit.") else f"transformer.{n}": checkpoint.take(n) for n in checkpoint.tensors}
+    for name in {"crit.cluster_weight", "crit.cluster_bias"} & weights.keys():
+        weights[name] = weights[name].flip(0)  # That code counts the tails from the end of the head.
+    return Converted(TransfoXLLMHeadModel, config, weights)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ConversionError(f"{path.name} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ConversionError(f"{path.name} does not hold a JSON object.")
+    return content
+
+
+def read_folder(folder: Path) -> dict[str, StoredTensor]:
+    """The tensors of a transformers folder, sharded or not."""
+    model_type = read_json(folder / "config.json").get("model_type", "transfo-xl")
+    if model_type != "transfo-xl":
+        advice = "It needs no conversion" if model_type == "xlnet" else "Only Transformer-XL folders are converted"
+        raise ConversionError(f"{folder} is a transformers folder of the type {model_type!r}. {advice}.")
+    name = "model.safetensors" if any(folder.glob("model*.safetensors")) else "pytorch_model.bin"
+    index, files = folder / f"{name}.index.json", {name}
+    if index.is_file() and not (folder / name).is_file():
+        files = {Path(str(file)).name for file in read_json(index).get("weight_map", {}).values()}
+    tensors = {}
+    for file in sorted(files):
+        if not (folder / file).is_file():
+            raise ConversionError(f"The weights file or shard {file} is missing from {folder}.")
+        tensors |= read_torch_file(folder / file).tensors if file.endswith(".bin") else _safetensors(folder / file)
+    return tensors
+
+
+def _safetensors(path: Path) -> dict[str, StoredTensor]:
+    try:
+        file = safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ConversionError(f"{path.name} is truncated or corrupt: {error}") from None
+    names = file.keys()
+    return {
+        name: StoredTensor(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name)) for name in names
+    }
+
+
+def from_transformers(checkpoint: Checkpoint, folder: Path, settings: Settings) -> Converted:
+    fields = read_json(folder / "config.json")
+    for stale in ("auto_map", "torch_dtype", "dtype", "transformers_version", "_name_or_path", "model_type"):
+        fields.pop(stale, None)
+    config = TransfoXLConfig(**fields)
+    for name in LENGTHS:
+        setattr(config, name, settings.choose(name, getattr(config, name), stored=True))
+    weights = {name: checkpoint.take(name) for name in checkpoint.tensors}
+    if not config.untie_r:
+        _drop_repeated_biases(weights)
+    if "score.weight" in weights:
+        return Converted(TransfoXLForSequenceClassification, config, weights)
+    return Converted(TransfoXLLMHeadModel if "crit.out_layers.0.bias" in weights else TransfoXLModel, config, weights)
+
+
+def _drop_repeated_biases(weights: dict[str, Tensor]) -> None:
+    """A state dict lists shared biases in every layer. One that differs is left, to be reported as unexpected."""
+    for name in list(weights):
+        shared = _LAYER_BIAS.sub(r"\1", name)
+        if shared != name and torch.equal(weights.setdefault(shared, weights[name]), weights[name]):
+            del weights[name]

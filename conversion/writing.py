@@ -1,0 +1,70 @@
+"""Checking converted weights against their model, and writing the folder all at once."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from .checkpoint import ConversionError, Converted
+
+MODEL_FILES = (
+    "*config.json", "*.safetensors", "*.safetensors.index.json", "pytorch_model*", "tokenizer.json", "spiece.model",
+    "vocab.pkl", "vocab.bin", "special_tokens_map.json", "added_tokens.json", "README.md",
+)  # fmt: skip
+
+
+def checked_weights(converted: Converted) -> dict[str, Tensor]:
+    """The tensors to store: exactly those of the model, in their shapes, with one name for each tied pair."""
+    if converted.config.n_layer > len(converted.weights):
+        raise ConversionError(f"The config has {converted.config.n_layer:,} layers, more than the checkpoint can hold.")
+    with torch.device("meta"):
+        model = converted.model_class(converted.config)
+    expected, weights = revert_weight_conversion(model, model.state_dict()), dict(converted.weights)
+    for target, source in model.all_tied_weights_keys.items():
+        del expected[target]
+        if target in weights and not torch.equal(weights.setdefault(source, weights[target]), weights.pop(target)):
+            raise ConversionError(f"{target} should be tied to {source}, but their values differ.")
+    for name in sorted(expected.keys() ^ weights.keys()):
+        raise ConversionError(f"The checkpoint {'lacks' if name in expected else 'has an unexpected'} tensor {name}.")
+    for name, tensor in weights.items():
+        if tensor.shape != expected[name].shape:
+            raise ConversionError(f"{name} has the shape {list(tensor.shape)}, not {list(expected[name].shape)}.")
+    return {name: tensor.contiguous() for name, tensor in weights.items()}
+
+
+def check_destination(source: Path, dest: Path, overwrite: bool) -> None:
+    if dest.exists() and not dest.is_dir():
+        raise FileExistsError(f"{dest} exists and is not a folder.")
+    if source.resolve().is_relative_to(dest.resolve()):
+        raise FileExistsError(f"{dest} holds the source itself. Choose another folder.")
+    if dest.is_dir() and any(dest.iterdir()) and not overwrite:
+        raise FileExistsError(f"{dest} exists and is not empty. Pass --overwrite to replace the model in it.")
+
+
+@contextmanager
+def staged(dest: Path) -> Iterator[Path]:
+    """Yield a folder that takes the place of `dest` if all goes well. Files in `dest` that are no model's are kept."""
+    dest = dest.resolve()
+    with TemporaryDirectory(prefix=f".{dest.name}-", dir=nearest_folder(dest.parent)) as scratch:
+        new = Path(scratch, "new")
+        new.mkdir()
+        yield new
+        dest.parent.mkdir(parents=True, exist_ok=True)
+        if not dest.exists():
+            new.rename(dest)
+            return
+        # The config goes first and comes last, so that the folder never passes for a model while it is a mixture.
+        for old in sorted(dest.iterdir(), key=lambda path: path.name != "config.json"):
+            if old.is_file() and any(map(old.match, MODEL_FILES)):
+                old.unlink()
+        for file in sorted(new.iterdir(), key=lambda path: path.name == "config.json"):
+            shutil.move(file, dest / file.name)
+
+
+def nearest_folder(path: Path) -> Path:
+    return next(folder for folder in (path.resolve(), *path.resolve().parents) if folder.is_dir())

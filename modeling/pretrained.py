@@ -1,0 +1,52 @@
+"""What the classes of both models share towards transformers."""
+
+from typing import Any
+
+from huggingface_hub import HfApi
+from transformers import PreTrainedModel
+
+from .attention import naive_attention
+from .blocked_attention import blocked_attention
+from .layers import Core
+from .model_card import model_card
+
+CORES: dict[str, Core] = {"eager": naive_attention, "sdpa": blocked_attention}
+"""By `attn_implementation`."""
+
+
+class RecurrentPreTrainedModel(PreTrainedModel):
+    """What all classes of both models tell transformers."""
+
+    base_model_prefix = "transformer"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    # Losses are means unless a head says otherwise, so Trainer must scale them for gradient accumulation.
+    accepts_loss_kwargs = False
+
+    def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
+        if requested_attention is not None and requested_attention not in CORES:
+            raise ValueError(f"attn_implementation must be one of {list(CORES)}, not {requested_attention!r}.")
+        return requested_attention or "sdpa"
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> Any:
+        """Push as usual. A repository without a model card gets one that says how to load the model."""
+        api = HfApi(token=options.get("token"))
+        repo_id = api.create_repo(repo_id, private=options.get("private"), exist_ok=True).repo_id
+        if not (options.get("create_pr") or options.get("revision") or api.file_exists(repo_id, "README.md")):
+            self.config.architectures = [type(self).__name__]
+            card = model_card(self.config, repo_id, base_model=self.name_or_path)
+            api.upload_file(path_or_fileobj=str(card).encode(), path_in_repo="README.md", repo_id=repo_id)
+        return super().push_to_hub(repo_id, **options)
+
+
+class ConfigField:
+    """A model attribute that reads and writes the config's field of the same name, so that the two cannot differ."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, model: PreTrainedModel | None, owner: type) -> object:
+        return self if model is None else getattr(model.config, self.name)
+
+    def __set__(self, model: PreTrainedModel, value: object) -> None:
+        setattr(model.config, self.name, value)

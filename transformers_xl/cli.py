@@ -1,0 +1,158 @@
+"""The `transformers-xl` command. Each subcommand calls a Python function and prints what it returns."""
+
+import inspect
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+
+from .options import Parser, UsageError
+
+MISTAKES = (ValueError, OSError, StrictDataclassError, SafetensorError, ImportError)
+MAX_CELL = 70
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    functions: tuple[str, ...]
+    """Each as `module:name`, imported when it is needed."""
+    positional: tuple[str, ...] = ()
+
+
+COMMANDS = {
+    "demo": Command("train, reload and use both models on text that ships with Python", ("demo:demo",)),
+    "train": Command("train Transformer-XL on a corpus", ("training.language_modeling:train",)),
+    "pretrain": Command("pretrain XLNet with the permutation objective", ("training.language_modeling:pretrain",)),
+    "finetune": Command("fine-tune on a benchmark or your own files", ("training.finetuning:finetune",)),
+    "evaluate": Command(
+        "a language model's loss on --file, or a fine-tuned model's scores on --task",
+        ("training.finetuning:evaluate_task", "training.language_modeling:evaluate_file"),
+    ),
+    "predict": Command("predict for each row of a file", ("training.prediction:predict",)),
+    "generate": Command("continue a prompt", ("training.texts:generate_text",)),
+    "fill": Command("fill several blanks jointly with XLNet", ("training.texts:fill_text",)),
+    "score": Command("the log-probability of texts", ("training.texts:score_texts",)),
+    "inspect": Command("draw a model's attention on a text", ("inspection:inspect_model",)),
+    "convert": Command("convert an original checkpoint", ("cli:convert",), ("source", "dest")),
+    "push": Command("push a model folder to the Hub", ("training.hub:push",), ("folder", "repo_id")),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a wrong command line, and 1 for any other mistake."""
+    name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(metadata.version("transformers-xl") if name == "--version" else _overview())
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise UsageError(f"there is no command {name!r}. Choose from: {', '.join(COMMANDS)}.")
+        function, options = _parse(name, words)
+        as_json = options.pop("json", False)
+        with redirect_stdout(sys.stderr):  # Trainer prints its progress.
+            result = function(**options)
+    except MISTAKES as error:
+        print(f"transformers-xl: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("transformers-xl: interrupted", file=sys.stderr)
+        return 130
+    if int(os.environ.get("RANK", 0)) == 0:
+        print(json.dumps(_finite(result)) if as_json else result["text"] if name == "generate" else _readable(result))
+    if argv is None and torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    return 0
+
+
+def _overview() -> str:
+    lines = [f"  {name:10}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(["usage: transformers-xl COMMAND [options]", "", *lines, "", "Each command has its own --help."])
+
+
+def _load(reference: str) -> Callable[..., Any]:
+    module, name = reference.split(":")
+    function: Callable[..., Any] = getattr(import_module(f".{module}", __package__), name)
+    return function
+
+
+def _parse(name: str, words: Sequence[str]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    command = COMMANDS[name]
+    functions = [_load(reference) for reference in command.functions]
+    described = [_load("conversion.converter:convert"), _hub_options] if name == "convert" else functions
+    parser = Parser(described, command.positional, prog=f"transformers-xl {name}", description=command.summary)
+    options = parser.parse(words)
+    if name != "evaluate":
+        return functions[0], options
+    if "model" not in options or not options.keys() & {"task", "file"}:
+        parser.error("--model and one of --file and --task are required")
+    function, mode = (functions[0], "--task") if "task" in options else (functions[1], "--file")
+    for option in options.keys() - inspect.signature(function).parameters.keys() - {"json"}:
+        parser.error(f"--{option.replace('_', '-')} does not go with {mode}")
+    return function, options
+
+
+def _hub_options(
+    push_to_hub: bool = False,
+    hub_model_id: str | None = None,
+    hub_token: str | None = None,
+    hub_private_repo: bool | None = None,
+) -> dict[str, Any] | None:
+    """Trainer's names for the arguments of `push`."""
+    return {"repo_id": hub_model_id, "token": hub_token, "private": hub_private_repo} if push_to_hub else None
+
+
+def convert(**options: Any) -> dict[str, Any]:
+    pushing = _hub_options(**{name: options.pop(name) for name in list(options) if "hub" in name})
+    if "labels" in options:
+        options["labels"] = [label.strip() for word in options["labels"] for label in word.split(",") if label.strip()]
+    report: dict[str, Any] = _load("conversion.converter:convert")(**options)
+    return report if pushing is None else report | _load("training.hub:push")(options["dest"], **pushing)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}={_cell(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return " ".join(map(_cell, value))
+    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def _readable(result: Mapping[str, Any]) -> str:
+    """Single values as two columns, and each list of records as a table of its own."""
+    records = [
+        value for value in result.values() if isinstance(value, list) and value and isinstance(value[0], Mapping)
+    ]
+    single = [[key, _cell(value)] for key, value in result.items() if value not in (None, [], {}, *records)]
+    tables = [single] + [
+        [list(rows[0]), *([_shortened(_cell(v)) for v in row.values()] for row in rows)] for rows in records
+    ]
+    return "\n\n".join(_aligned(table) for table in tables if table)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= MAX_CELL else text[: MAX_CELL - 1] + "…"
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
