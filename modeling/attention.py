@@ -30,6 +30,19 @@ class Keys:
     """[H, D] the XLNet paper's b."""
 
 
+def biased(queries: Tensor, bias: Tensor) -> Tensor:
+    """(q + bias) / sqrt(D), for queries [B, H, Q, D] and a bias [H, D], in one pass."""
+    scale = queries.shape[-1] ** -0.5
+    return torch.add(scale * bias[:, None].to(queries.dtype), queries, alpha=scale)
+
+
+def segment_step(queries: Tensor, keys: Keys) -> Tensor:
+    """[B, H, Q, 1] what another segment scores over the query's own. Softmax ignores the rest of the segment term."""
+    assert keys.segments is not None and keys.segment_bias is not None
+    difference = (keys.segments[1] - keys.segments[0])[:, None].to(queries.dtype)
+    return (biased(queries, keys.segment_bias) * difference).sum(dim=-1, keepdim=True, dtype=queries.dtype)
+
+
 def scores_by_distance(queries: Tensor, position_keys: Tensor) -> Tensor:
     """[B, H, Q, D] x [G, H, R, D] -> [B, H, Q, R]. The rows of one direction share its keys, uncopied."""
     by_direction = queries.unflatten(0, (position_keys.shape[0], -1))
@@ -45,21 +58,19 @@ def pick_distances(scores: Tensor, distances: Tensor, far: int) -> Tensor:
 def score_terms(queries: Tensor, keys: Keys, scope: Scope) -> dict[str, Tensor]:
     """The content, position and segment terms [B, H, Q, K], whose sum is the attention score."""
     everything = slice(0, scope.query_len), slice(0, scope.key_len)
-    scale = queries.shape[-1] ** -0.5
-
-    def biased(bias: Tensor) -> Tensor:
-        return (queries + bias[:, None]) * scale
 
     # Dai et al., section 3.3: terms (a) + (c), then (b) + (d).
-    by_distance = scores_by_distance(biased(keys.position_bias), keys.positions)
+    by_distance = scores_by_distance(biased(queries, keys.position_bias), keys.positions)
     terms = {
-        "content": biased(keys.content_bias) @ keys.content.mT,
+        "content": biased(queries, keys.content_bias) @ keys.content.mT,
         "position": pick_distances(by_distance, scope.distances(*everything), keys.far),
     }
     # Yang et al., section 2.5.
     in_other = scope.in_other_segment(*everything)
     if in_other is not None and keys.segments is not None and keys.segment_bias is not None:
-        same, other = torch.einsum("bhqd,shd->sbhq", biased(keys.segment_bias), keys.segments)[..., None].unbind()
+        same, other = torch.einsum("bhqd,shd->sbhq", biased(queries, keys.segment_bias), keys.segments)[
+            ..., None
+        ].unbind()
         terms["segment"] = torch.where(in_other[:, None], other, same)
     return terms
 

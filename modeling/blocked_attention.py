@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from .attention import Keys, pick_distances, scores_by_distance
+from .attention import Keys, biased, pick_distances, scores_by_distance, segment_step
 from .masks import BlockMasks, Scope
 from .positions import shift_to_keys
 from .processor import drop, is_tracing, queries_per_block
@@ -39,22 +39,15 @@ def _attend(queries: Tensor, keys: Keys, scope: Scope, first: int, dropout: floa
     block = slice(first, first + queries.shape[2])
     reached = scope.keys_in_reach(block)
     masks = _block_masks(scope, block, reached, queries)
-    scale = queries.shape[-1] ** -0.5
-
-    def biased(bias: Tensor) -> Tensor:
-        return torch.add(scale * bias[:, None].to(queries.dtype), queries, alpha=scale)
-
-    content_queries = biased(keys.content_bias)
+    content_queries = biased(queries, keys.content_bias)
     content_keys, values = _narrow(keys.content, reached), _narrow(keys.values, reached)
-    position_scores = _position_scores(biased(keys.position_bias), keys, scope, block, reached)
+    position_scores = _position_scores(biased(queries, keys.position_bias), keys, scope, block, reached)
 
     # The fused kernel cannot differentiate its mask on a CPU, and its fallback there has slow dropout.
     fused = queries.device.type != "cpu" or not (dropout or torch.is_grad_enabled())
     scores = position_scores if fused else (content_queries @ content_keys.mT).add_(position_scores)
-    if masks.other_segment is not None and keys.segments is not None and keys.segment_bias is not None:
-        # Softmax ignores what all keys share, so only the step from "same" to "another segment" counts.
-        step = (biased(keys.segment_bias) * (keys.segments[1] - keys.segments[0])[:, None]).sum(-1, keepdim=True)
-        scores = torch.addcmul(scores, step.to(scores.dtype), masks.other_segment)
+    if masks.other_segment is not None:
+        scores = torch.addcmul(scores, segment_step(queries, keys), masks.other_segment)
     if masks.penalty is not None:
         scores = scores + masks.penalty if scores is position_scores else scores.add_(masks.penalty)
 

@@ -18,6 +18,8 @@ from .modeling_transfo_xl import TransfoXLModel, TransfoXLPreTrainedModel
 from .outputs import LanguageModelOutput, LogitsOutput
 from .pooling import last_token
 
+LARGE_VOCABULARY = 2**16
+
 
 class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
     """Transformer-XL as a language model."""
@@ -88,7 +90,8 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
             shift_labels: [B, T] each position's next token, so that none is lost between segments. It is not in the
                 signature, because Trainer reports no loss unless a batch has every argument with "label" in its name.
             logits_to_keep: Return the logits of only this many last positions, or of the given ones.
-            output_logits: Whether to return logits. By default yes, except when training an adaptive softmax.
+            output_logits: Whether to return logits. By default yes, except that an adaptive softmax with labels skips
+                them in training, and also in evaluation if it has more than 65,536 words.
         """
         shift_labels = shifted.pop("shift_labels", None)
         if shifted:
@@ -100,7 +103,8 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
         hidden = base.last_hidden_state
         targets = self._targets(labels, shift_labels, attention_mask, hidden)
         if output_logits is None:
-            output_logits = targets is None or not (self.training and self.config.cutoffs)
+            costly = self.config.cutoffs and (self.training or self.config.vocab_size > LARGE_VOCABULARY)
+            output_logits = targets is None or not costly
         losses, logits = self.crit(hidden, targets, keep_positions(hidden, logits_to_keep) if output_logits else None)
         if targets is None:
             return LanguageModelOutput(logits=logits, **base.extras())

@@ -7,10 +7,11 @@ from transformers import PreTrainedModel
 
 from .attention import naive_attention
 from .blocked_attention import blocked_attention
+from .fused_attention import fused_attention
 from .layers import Core
 from .model_card import model_card
 
-CORES: dict[str, Core] = {"eager": naive_attention, "sdpa": blocked_attention}
+CORES: dict[str, Core] = {"eager": naive_attention, "sdpa": blocked_attention, "triton": fused_attention}
 """By `attn_implementation`."""
 
 

@@ -2,11 +2,16 @@
 
 import json
 import os
+import random
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 
 import transformers_xl as xl
 
@@ -96,3 +101,49 @@ def cli_error(capsys, *arguments):
     captured = capsys.readouterr()
     assert not captured.out and "Traceback" not in captured.err
     return captured.err.strip().splitlines()[-1]
+
+
+def python(*arguments, processes=1, check=True, cwd=None, **environment):
+    """Run Python, or `torchrun` on loopback, and return the finished process."""
+    launcher = []
+    if processes > 1:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        launcher = f"-m torch.distributed.run --nproc-per-node {processes} --master-addr 127.0.0.1 --master-port {port}".split()
+    command = [sys.executable, *launcher, *map(str, arguments)]
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo",
+        **{name: str(value) for name, value in environment.items()},
+    }
+    finished = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment, timeout=600)
+    assert not check or finished.returncode == 0, finished.stderr[-6000:]
+    return finished
+
+
+def story(lines, seed=0):
+    """Text with something to learn: sentences from a small grammar, in documents."""
+    draw = random.Random(seed)
+    parts = [["the miller", "a visitor", "the town", "her daughter"], ["sold", "saw", "carried", "wanted"],
+             ["flour", "the old wheel", "coal", "a book"], ["in 1901 .", "near the bridge .", "again .", "."]]  # fmt: skip
+    return "".join("\n" if line % 9 == 8 else " ".join(map(draw.choice, parts)) + "\n" for line in range(lines))
+
+
+def saved_with_tokenizer(cls, folder, **options):
+    """A tiny model with random weights, and a tokenizer that fits it."""
+    if cls.__name__.startswith("XLNet"):
+        tokenizer = xl.XLNetTokenizer(REFERENCE / "spiece.model")
+    else:
+        tokenizer = xl.TransfoXLTokenizer.from_text(story(200).splitlines())
+        options = {"cutoffs": [5, 12], **options}
+    tiny(cls, vocab_size=len(tokenizer), **options).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def hub_model(name):
+    """The folder of a model from the Hub, or a skip."""
+    try:
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "*.pkl", "model.safetensors"])
+    except Exception as error:
+        unavailable(f"{name} is out of reach: {error}")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .modeling.configuration_transfo_xl import TransfoXLConfig
 from .modeling.configuration_xlnet import XLNetConfig
+from .modeling.exporting import export, export_onnx
 from .modeling.heads_transfo_xl import TransfoXLForSequenceClassification, TransfoXLLMHeadModel
 from .modeling.heads_xlnet import (
     XLNetForMultipleChoice,
@@ -57,8 +58,8 @@ __all__ = [
     "XLNetConfig", "XLNetForMultipleChoice", "XLNetForQuestionAnswering", "XLNetForQuestionAnsweringSimple",
     "XLNetForSequenceClassification", "XLNetForTokenClassification", "XLNetLMHeadModel", "XLNetModel",
     "XLNetPreTrainedModel", "XLNetTokenizer",
-    "convert", "evaluate_file", "evaluate_task", "fill_blanks", "finetune", "predict", "pretrain", "push", "register",
-    "restore_stock_xlnet", "score", "train",
+    "convert", "evaluate_file", "evaluate_task", "export", "export_onnx", "fill_blanks", "finetune", "predict",
+    "pretrain", "push", "register", "restore_stock_xlnet", "score", "train",
 ]  # fmt: skip
 
 

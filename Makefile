@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PEER = .venv-transformers4
+INSTALL = -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/base-installed
+	$(BIN)/transformers-xl demo
+
+test: $(VENV)/test-installed
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+lint: $(VENV)/test-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/base-installed $(PEER)/installed
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# torch goes first, so that the resolver keeps this build.
+$(VENV)/base-installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(INSTALL) torch
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+$(VENV)/test-installed: $(VENV)/base-installed
+	$(BIN)/python $(INSTALL) --editable '.[test]'
+	touch $@
+
+# The last release in which transformers' Transformer-XL runs.
+$(PEER)/installed:
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/python $(INSTALL) torch
+	$(PEER)/bin/python -m pip install --quiet transformers==4.37.2
+	touch $@

@@ -1,0 +1,99 @@
+"""The work that `speed.py` times. Widths and vocabularies are the real ones; `layers` says where depth is not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import transformers_xl as xl
+from transformers_xl.training.task_data import TaskData
+from transformers_xl.training.tasks import TASKS
+
+XLNET_BASE = {"d_model": 768, "n_head": 12, "d_inner": 3072, "mem_len": None}
+TRANSFO_XL_BASE = {"d_model": 410, "d_embed": 410, "n_head": 10, "d_head": 41, "d_inner": 2100, "div_val": 1}
+TRANSFO_XL_BASE |= {"mem_len": 150, "same_length": False, "clamp_len": -1}
+Batches = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Data:
+    mrpc: Path | None
+    tokenizer: str
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    target: float
+    model_class: str
+    kind: str
+    config: dict[str, Any]
+    layers: int
+    batches: Callable[[Data], Batches]
+    carries_memory: bool = False
+    also: tuple[str, ...] = ()
+    """Variants in lower precision."""
+
+    @property
+    def is_xlnet(self) -> bool:
+        return self.model_class.startswith("XLNet")
+
+
+def words(batch: int, length: int) -> Batches:
+    """WikiText-103 ids with Zipf's frequencies, so that each cluster of the softmax gets a realistic share."""
+    ids = (267_735 ** torch.rand(batch, length)).long() - 1
+    return [{"input_ids": ids, "labels": ids}]
+
+
+def pairs(batch: int, length: int, labelled: bool = False) -> Batches:
+    inputs = {"input_ids": torch.randint(9, 32_000, (batch, length))}
+    inputs["token_type_ids"] = (torch.arange(length) >= length // 2).long().repeat(batch, 1)
+    inputs["attention_mask"] = torch.ones(batch, length, dtype=torch.long)
+    return [inputs | ({"labels": torch.arange(batch) % 2} if labelled else {})]
+
+
+def mrpc(data: Data, count: int, labelled: bool) -> Batches:
+    """The first batches of 32 of MRPC's development set, each padded to its longest pair."""
+    rows = TaskData(TASKS["mrpc"], data.mrpc).parts("validation", 32 * count)[""]
+    tokenizer, batches = xl.XLNetTokenizer.from_pretrained(data.tokenizer), []
+    for first in range(0, len(rows), 32):
+        texts = [[row[name] for row in rows[first : first + 32]] for name in ("text", "text_pair", "label")]
+        labels = {"labels": torch.tensor(list(map(int, texts[2])))} if labelled else {}
+        batches.append(dict(tokenizer(*texts[:2], padding=True, return_tensors="pt")) | labels)
+    return batches
+
+
+def pretraining(data: Data) -> Batches:
+    collator = xl.PermutationCollator(xl.XLNetTokenizer.from_pretrained(data.tokenizer), num_predict=85, reuse_len=256)
+    (inputs,) = pairs(2, 512)
+    return [collator([{name: rows[index] for name, rows in inputs.items()} for index in range(2)])]
+
+
+_LM, _CLASSIFIER = "TransfoXLLMHeadModel", "XLNetForSequenceClassification"
+_PRETRAINING = XLNET_BASE | {"mem_len": 384, "reuse_len": 256, "use_mems_train": True, "bi_data": True}
+WORKLOADS = {
+    "xl-eval": Workload("Transformer-XL large, evaluation, segment 128, memory 1600", 6, _LM, "inference", {}, 18,
+                        lambda _: words(1, 128), True),
+    "xl-generate": Workload("Transformer-XL large, generation, per token", 25, _LM, "generation", {}, 18,
+                            lambda _: words(1, 8)),
+    "xl-train": Workload("Transformer-XL base, training step, 4 x 150", 2, _LM, "training", TRANSFO_XL_BASE, 16,
+                         lambda _: words(4, 150), True),
+    "8x128": Workload("XLNet-base inference, 8 x 128", 2.3, "XLNetModel", "inference", XLNET_BASE, 4,
+                      lambda _: pairs(8, 128), also=("bfloat16", "int8")),
+    "2x512": Workload("XLNet-base inference, 2 x 512", 3.3, "XLNetModel", "inference", XLNET_BASE, 4,
+                      lambda _: pairs(2, 512)),
+    "mrpc": Workload("XLNet-base classification, 2 MRPC batches of 32", 3, _CLASSIFIER, "inference", XLNET_BASE, 4,
+                     lambda data: mrpc(data, 2, False)),
+    "mrpc-train": Workload("XLNet-base fine-tuning step, an MRPC batch of 32", 2.5, _CLASSIFIER, "training", XLNET_BASE, 4,
+                           lambda data: mrpc(data, 1, True)),
+    "2x512-train": Workload("XLNet-base fine-tuning step, 2 x 512", 2.5, _CLASSIFIER, "training", XLNET_BASE, 4,
+                            lambda _: pairs(2, 512, True)),
+    "pretrain": Workload("XLNet-base pretraining step, 2 x 512, memory 384, 85 targets", 2.5, "XLNetLMHeadModel",
+                         "training", _PRETRAINING, 4, pretraining, True),
+    "generate": Workload("XLNet-base generation after 512 tokens, per token", 10, "XLNetLMHeadModel", "generation",
+                         XLNET_BASE, 4, lambda _: pairs(1, 512)),
+    "4096": Workload("XLNet-base inference, 1 x 4,096 (the target is for memory)", 10, "XLNetModel", "inference",
+                     XLNET_BASE, 2, lambda _: pairs(1, 4096)),
+}  # fmt: skip

@@ -1,0 +1,101 @@
+"""The code in the README, the docs and examples/ runs.
+
+It runs in a folder where the Hub names that it uses are tiny local models. Every `python` block is executed, and every
+`transformers-xl` line of a `bash` block, for two steps. Full-size jobs are in `console` blocks, whose flags are parsed.
+"""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+
+import pytest
+from helpers import REFERENCE, ROOT, python, saved_with_tokenizer, shared, story
+
+import transformers_xl as xl
+from transformers_xl import cli
+from transformers_xl.training.task_data import TaskData
+from transformers_xl.training.tasks import TASKS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHORT = ["--max-steps", "2", "--per-device-train-batch-size", "2"]
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved_with_tokenizer(xl.XLNetLMHeadModel, tmp_path / "xlnet/xlnet-base-cased", mem_len=None, n_layer=1)
+    saved_with_tokenizer(xl.TransfoXLLMHeadModel, tmp_path / "transfo-xl/transfo-xl-wt103", n_layer=1)
+    for name in ("train.txt", "valid.txt"):
+        (tmp_path / name).write_text(story(200))
+    for name in ("train.csv", "valid.csv", "new.csv"):
+        (tmp_path / name).write_text(
+            "review,stars\n" + "".join(f"{line},{len(line) % 3}\n" for line in story(8).splitlines())
+        )
+    shutil.copytree(REFERENCE / "txl-tf-wt103", tmp_path / "tf_wt103")
+    shutil.copytree(REFERENCE / "xlnet-tf-classifier", tmp_path / "exp/mnli")
+    shutil.make_archive("cased_L-12_H-768_A-12", "zip", REFERENCE, "xlnet-tf-pretrain")
+    shutil.copyfile(REFERENCE / "spiece.model", "spiece.model")
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages(page, workplace):
+    text, names = page.read_text(), {}
+    for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", text):
+        assert (page.parent / target).exists(), target
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), names)
+        for line in code.replace("\\\n", " ").splitlines():
+            if line.startswith("transformers-xl ") and line != "transformers-xl demo":
+                words = shlex.split(line, comments=True)[1:]
+                if language == "console":
+                    assert cli._parse(words[0], words[1:])
+                else:
+                    assert cli.main(words + SHORT * (words[0] in ("train", "pretrain", "finetune"))) == 0, line
+
+
+def example(name, monkeypatch, capsys, *arguments):
+    monkeypatch.setattr("sys.argv", [name, "--output-dir", "out", "--use-cpu", *SHORT, *arguments])
+    runpy.run_path(str(ROOT / "examples" / name))
+    return capsys.readouterr().out.splitlines()[-1]
+
+
+def write_splits(folder, rows):
+    folder.mkdir(parents=True)
+    for split in ("train", "validation"):
+        (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def test_the_glue_example(workplace, monkeypatch, capsys):
+    rows = TaskData(TASKS["mrpc"], shared("glue/MRPC")).parts("validation", 12)[""]
+    write_splits(
+        workplace / "nyu-mll/glue/mrpc",
+        [{"sentence1": r["text"], "sentence2": r["text_pair"], "label": int(r["label"])} for r in rows],
+    )
+    (workplace / "nyu-mll/glue/README.md").write_text("---\nconfigs:\n- config_name: mrpc\n  data_dir: mrpc\n---\n")
+    assert "eval_f1" in example("glue.py", monkeypatch, capsys)
+
+
+def test_the_squad_example(workplace, monkeypatch, capsys):
+    write_splits(workplace / "rajpurkar/squad", TaskData(TASKS["squad"], shared("squad")).parts("validation", 6)[""])
+    assert "'f1'" in example("squad.py", monkeypatch, capsys)
+
+
+def test_the_memory_examples(workplace, monkeypatch, capsys):
+    assert "eval_perplexity" in example(
+        "memory_trainer.py", monkeypatch, capsys, "--train-file", "train.txt", "--validation-file", "valid.txt"
+    )
+    python(
+        ROOT / "examples/accelerate_loop.py",
+        "--model",
+        "out",
+        "--train-file",
+        "train.txt",
+        "--output-dir",
+        "tuned",
+        processes=2,
+    )
+    assert xl.evaluate_file("tuned", "valid.txt")["loss"] < xl.evaluate_file("out", "valid.txt")["loss"]

@@ -1,0 +1,73 @@
+"""`torch.compile`, `torch.export` and ONNX, at other sizes than were traced, over several segments."""
+
+import onnxruntime
+import pytest
+import torch
+from helpers import close, padded, tiny, tokens
+from test_heads import HEADS, labelled
+
+import transformers_xl as xl
+
+MODELS = [
+    (xl.TransfoXLLMHeadModel, {"n_layer": 2, "mem_len": 6, "clamp_len": 4}),
+    (xl.TransfoXLForSequenceClassification, {"n_layer": 1, "zero_init_mems": False, "window_follows_memory": True}),
+    (xl.XLNetModel, {"n_layer": 2, "mem_len": 6}),
+    (xl.XLNetForSequenceClassification, {"n_layer": 2, "mem_len": 0}),
+    (xl.XLNetForQuestionAnsweringSimple, {"n_layer": 1, "mem_len": 5, "reuse_len": 3}),
+]
+
+
+@pytest.mark.parametrize("cls, options", MODELS)
+@torch.no_grad()
+def test_exported_programs_and_onnx_equal_the_model(cls, options, tmp_path):
+    model = tiny(cls, **options)
+    config, program = model.config, xl.export(model).module()
+    xl.export_onnx(model, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+
+    def onnx(**inputs):
+        outputs = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+        return {
+            output.name: torch.from_numpy(array) for output, array in zip(session.get_outputs(), outputs, strict=True)
+        }
+
+    for run, batch in ((program, 3), (program, 1), (onnx, 3), (onnx, 1)):
+        mems, state = None, {}
+        if config.mem_len:
+            filled = torch.full((batch, config.mem_len), getattr(config, "zero_init_mems", False))
+            state = {"mems": torch.zeros(config.n_layer, config.mem_len, batch, 24), "mems_mask": filled}
+        for length, side in ((4, "left"), (1, "left"), (19, "right"), (7, "left")):
+            inputs = padded([tokens(max(1, length - 2 * row)) for row in range(batch)], side)
+            if config.model_type == "xlnet":
+                inputs["token_type_ids"] = torch.randint(2, (batch, length))
+            expected, actual = model(**inputs, mems=mems), run(**inputs, **state)
+            name = next(iter(expected))
+            real = inputs["attention_mask"].bool() if "Sequence" not in cls.__name__ else slice(None)
+            close(actual[name][real], expected[name][real])
+            mems, state = expected.mems, {key: actual[f"new_{key}"] for key in state}
+
+
+@pytest.mark.parametrize("cls", HEADS)
+def test_every_head_compiles_to_one_graph(cls):
+    torch.compiler.reset()
+    model = tiny(cls, n_layer=1, use_mems_train=True).train()
+    compiled, mems = torch.compile(model, fullgraph=True, backend="eager"), None
+    for lengths in ((7, 4), (9, 3)):
+        inputs = labelled(cls, padded([tokens(length) for length in lengths], "left"))
+        actual = compiled(**inputs, mems=mems)
+        close(actual.loss, model(**inputs, mems=mems).loss)
+        mems = actual.mems
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLModel, xl.XLNetModel])
+@torch.no_grad()
+def test_inductor_compiles_once_for_all_sizes(cls):
+    torch.compiler.reset()
+    model = tiny(cls, n_layer=1, mem_len=6)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for index, (batch, length) in enumerate([(3, 7), (5, 9), (2, 13)]):
+        ids, mems = tokens(batch, length), [torch.randn(6, batch, 24)]
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            actual = compiled(ids, mems=mems)
+        expected = model(ids, mems=mems)
+        close((actual[0], list(actual.mems)), (expected[0], list(expected.mems)))

@@ -1,0 +1,69 @@
+import json
+import random
+
+import pytest
+import torch
+from helpers import close, padded, story, tiny, tokens
+
+import transformers_xl as xl
+
+CLASSIFIERS = [xl.XLNetForSequenceClassification, xl.TransfoXLForSequenceClassification]
+
+
+@pytest.mark.parametrize("labels", [1, 3])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("cls", CLASSIFIERS)
+def test_documents_in_a_batch_are_read_as_if_alone(cls, side, labels):
+    model, rows = tiny(cls, segment_len=8, num_labels=labels), [tokens(length) for length in (30, 3, 8, 9, 14, 2)]
+    close(model(**padded(rows, side)).logits, torch.cat([model(row[None]).logits for row in rows]))
+
+
+def test_segments_are_read_with_memory():
+    model, ids = tiny(xl.XLNetForSequenceClassification, segment_len=8), tokens(1, 14)
+    first = model(torch.cat([ids[:, :6], ids[:, -2:]], dim=1))
+    close(model(ids).logits, torch.maximum(first.logits, model(ids[:, 6:], mems=first.mems).logits))
+
+
+@pytest.mark.parametrize("preset", ["xlnet-tiny", "transfo-xl-tiny"])
+def test_distant_evidence_is_found_whole_and_missed_when_cut(preset, tmp_path):
+    draw = random.Random(0)
+    for name, count in (("train", 400), ("validation", 100)):
+        rows = []
+        for index in range(count):
+            label = ["guilty", "innocent"][index % 2]
+            words = story(16, draw.random()).split()
+            words.insert(draw.randrange(32, 48), label)  # Past the first segment, and two or more before the end.
+            rows.append(json.dumps({"text": " ".join(words), "label": label}))
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
+    options = {
+        "task": "classification",
+        "preset": preset,
+        "data_dir": tmp_path,
+        "max_length": 24,
+        "learning_rate": 2e-3,
+    }
+    options |= {
+        "config_overrides": {"d_model": 32, "d_inner": 64, "mem_len": 24},
+        "per_device_train_batch_size": 8,
+        "num_train_epochs": 3,
+    }
+    whole, cut = (
+        xl.finetune(**options, long_documents=flag, output_dir=tmp_path / str(flag)) for flag in (True, False)
+    )
+    print(whole["accuracy"], cut["accuracy"])
+    assert whole["accuracy"] > 0.95 and whole["truncated"] == 0
+    assert cut["accuracy"] < 0.65 and cut["truncated"] == 100
+    assert xl.evaluate_task(tmp_path / "True", "classification", data_dir=tmp_path)["accuracy"] == whole["accuracy"]
+
+
+@pytest.mark.parametrize("cls", CLASSIFIERS)
+@torch.no_grad()
+def test_100000_tokens_are_classified_in_flat_memory(cls):
+    model, held = tiny(cls, segment_len=256, mem_len=256, n_layer=1), []
+
+    def note(module, inputs, output):
+        held.append((inputs[0].shape[1], output.mems[0].untyped_storage().nbytes()))
+
+    model.transformer.register_forward_hook(note)
+    assert model(tokens(1, 100_000)).logits.isfinite().all()
+    assert len(held) > 390 and max(held) == max(held[:10]) and max(held)[0] == 256
