@@ -74,9 +74,13 @@ class Contestant:
     def _generate(self, tokens: int) -> TokenClock:
         clock = TokenClock()
         self.model.generate(
-            self.work["batches"][0]["input_ids"], max_new_tokens=tokens, do_sample=False, eos_token_id=-1, pad_token_id=0,
+            self.work["batches"][0]["input_ids"],
+            max_new_tokens=tokens,
+            do_sample=False,
+            eos_token_id=-1,
+            pad_token_id=0,
             logits_processor=transformers.LogitsProcessorList([clock]),
-        )  # fmt: skip
+        )
         return clock
 
     def profile(self) -> dict[str, Any]:

@@ -46,9 +46,7 @@ def main() -> None:
         memory, started = PeakMemory(), time.perf_counter()
         report = convert(folder / "release", folder / "converted")
         print(f"{hardware()}: {report['recognised']}, {report['parameters'] * 4 / 2**20:.0f} MiB of weights")
-        print(
-            f"{time.perf_counter() - started:.1f} s, peak {memory.extra:.0f} MiB above the interpreter's {memory.before:.0f} MiB"
-        )
+        print(f"{time.perf_counter() - started:.1f} s, peak {memory.extra:.0f} MiB over a base of {memory.before:.0f}")
 
 
 if __name__ == "__main__":

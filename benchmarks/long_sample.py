@@ -23,9 +23,14 @@ def main() -> None:
     clock = TokenClock()
     torch.manual_seed(0)
     output = model.to(DEVICE).generate(
-        **tokenizer(arguments.prompt, return_tensors="pt").to(DEVICE), max_new_tokens=count + 1, do_sample=True, top_k=40,
-        eos_token_id=None, suppress_tokens=[tokenizer.unk_token_id], logits_processor=LogitsProcessorList([clock]),
-    )  # fmt: skip
+        **tokenizer(arguments.prompt, return_tensors="pt").to(DEVICE),
+        max_new_tokens=count + 1,
+        do_sample=True,
+        top_k=40,
+        eos_token_id=None,
+        suppress_tokens=[tokenizer.unk_token_id],
+        logits_processor=LogitsProcessorList([clock]),
+    )
     milliseconds = (
         1000 * torch.tensor(clock.times, dtype=torch.float64).diff().view(-1, GROUP_SIZE).median(dim=1).values
     )

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import transformers_xl as xl
 
 SEEDS, WINDOW = (0, 1, 2), 32
-SMALL = {"preset": "xlnet-tiny", "vocab_size": 4000, "steps": 3000, "examples": 10_000, "rate": 5e-4}
+SMALL = {"preset": "xlnet-tiny", "vocab_size": 4000, "steps": 2500, "examples": 10_000, "rate": 5e-4}
 FULL = {"preset": "xlnet-base", "vocab_size": 32_000, "steps": 500_000, "examples": None, "rate": 2e-5}
 
 

@@ -1,4 +1,4 @@
-"""Context fragmentation: Transformer-XL, the same without memory, and a vanilla Transformer, on equal bytes of enwik8."""
+"""Context fragmentation: Transformer-XL, the same without memory, and a vanilla Transformer, on equal bytes."""
 
 import gzip
 import math
@@ -12,7 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, get_linear_schedule_with_w
 
 import transformers_xl as xl
 
-SMALL = {"layers": 3, "width": 128, "heads": 4, "length": 32, "batch": 32, "steps": 2500, "rate": 4e-3, "dropout": 0.0}
+SMALL = {"layers": 3, "width": 128, "heads": 4, "length": 32, "batch": 32, "steps": 1500, "rate": 4e-3, "dropout": 0.0}
 FULL = {
     "layers": 12,
     "width": 512,

@@ -1,4 +1,6 @@
-"""Times us and the peers in alternation, on the same weights and inputs, and prints the tables of docs/performance.md."""
+"""Times us and the peers in alternation, on the same weights and inputs, and prints the tables of
+docs/performance.md.
+"""
 
 import argparse
 import json

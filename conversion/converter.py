@@ -50,7 +50,7 @@ def convert(
 ) -> dict[str, Any]:
     """Write an original checkpoint as a Hugging Face folder, and report what was found and what was assumed.
 
-    `source` is a folder, a checkpoint prefix, one of its files, or a zip. The options are what checkpoints do not store.
+    `source` is a folder, a checkpoint prefix, one of its files, or a zip. The options are unstored settings.
     """
     options = dict(locals())
     given = {k: v for k, v in options.items() if v is not None and k not in ("source", "dest", "overwrite")}

@@ -35,7 +35,7 @@ def find_tokenizer(source: Source, config: Any, settings: Settings) -> Any:
     tokenizer = _xlnet(path, settings) if is_xlnet else _transfo_xl(path, settings)
     if len(tokenizer) != config.vocab_size:
         raise ConversionError(
-            f"{path.name} is the wrong vocabulary: it has {len(tokenizer):,} tokens, and the model {config.vocab_size:,}."
+            f"{path.name} is the wrong vocabulary: it has {len(tokenizer):,} tokens, the model {config.vocab_size:,}."
         )
     if not is_xlnet and source.kind != "transformers":
         config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -65,9 +65,9 @@ def _transfo_xl(path: Path, settings: Settings) -> TransfoXLTokenizer:
         if path.name == "tokenizer.json" or settings.choose("lower_case", saved.lower_case, True) == saved.lower_case:
             return saved
     vocabulary = read_vocabulary(path)
+    if vocabulary.dataset == "enwik8":  # Its `lower_case` is on, but only ever saw the bytes' numbers.
+        return TransfoXLTokenizer(_bytes(vocabulary, path), "byte", keep_newlines=False)
     lower_case = settings.choose("lower_case", vocabulary.lower_case, stored=True)
-    if vocabulary.dataset == "enwik8":
-        return TransfoXLTokenizer(_bytes(vocabulary, path), "byte", lower_case, keep_newlines=False)
     if vocabulary.dataset == "text8":
         return TransfoXLTokenizer(vocabulary.symbols, "char", lower_case, space_symbol="_", keep_newlines=False)
     split = "ascii_whitespace" if vocabulary.from_python2 else "whitespace"

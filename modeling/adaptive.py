@@ -28,6 +28,15 @@ class Projections(nn.ParameterList):
         needed = config.div_val > 1 or config.d_embed != config.d_model
         super().__init__(nn.Parameter(torch.empty(config.d_model, width)) for width in widths if needed)
 
+    # Offloaded weights are fetched when their module is called, which a plain ParameterList forbids.
+    __call__ = nn.Module.__call__
+
+    def forward(self, index: int, rows: Tensor, to_model: bool) -> Tensor:
+        """From the width of table `index` to the model's, or back."""
+        if not len(self):
+            return rows
+        return linear(rows, self[index] if to_model else self[index].T)
+
 
 class AdaptiveEmbedding(nn.Module):
     def __init__(self, config: TransfoXLConfig) -> None:
@@ -60,8 +69,8 @@ class AdaptiveEmbedding(nn.Module):
         return scaled.to(self.emb_projs[0].dtype) if len(self.emb_projs) else scaled
 
     def _look_up(self, table: int, rows: Tensor) -> Tensor:
-        vectors: Tensor = self.emb_layers[table](rows)
-        return linear(vectors, self.emb_projs[table]) if len(self.emb_projs) else vectors
+        vectors: Tensor = self.emb_projs(table, self.emb_layers[table](rows), to_model=True)
+        return vectors
 
 
 class AdaptiveSoftmax(nn.Module):
@@ -115,8 +124,7 @@ class AdaptiveSoftmax(nn.Module):
 
     def _logits(self, states: list[Tensor]) -> list[Tensor]:
         """Each cluster's logits, from its own states [..., C]. The head's end with one for each tail."""
-        if len(self.out_projs):
-            states = [linear(rows, self.out_projs[index].T) for index, rows in enumerate(states)]
+        states = [self.out_projs(index, rows, to_model=False) for index, rows in enumerate(states)]
         if len(self.out_layers) == len(states):
             logits = [project(layer, rows) for layer, rows in zip(self.out_layers, states, strict=True)]
         else:

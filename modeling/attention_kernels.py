@@ -79,22 +79,22 @@ def _scores(
 
     scores = _dot(content, tl.trans(keys)) + tl.gather(_dot(position, tl.trans(window)), BLOCK - 1 - down + across, 1)
     in_other = inside
-    if FLAGS & SEGMENTS:
+    if SEGMENTS & FLAGS:
         own = tl.load(masks[2] + batch * key_len + memory_len + rows, mask=rows < query_len, other=0)
         in_other = own != tl.load(masks[2] + batch * key_len + columns, mask=columns < key_len, other=0)
         scores += tl.where(in_other, step[:, None], 0.0)
 
     visible = inside
-    if FLAGS & CAUSAL:
+    if CAUSAL & FLAGS:
         visible &= distances >= 0
-    if FLAGS & WINDOW:
+    if WINDOW & FLAGS:
         visible &= distances <= tl.load(masks[3] + batch)
-    if FLAGS & PADDING:
+    if PADDING & FLAGS:
         visible &= tl.load(masks[0] + batch * key_len + columns, mask=columns < key_len, other=0) != 0
-    if FLAGS & PERMUTATION:
+    if PERMUTATION & FLAGS:
         entries = masks[1] + (batch * query_len + rows) * query_len + columns - memory_len
         visible &= tl.load(entries, mask=inside & (columns >= memory_len), other=0) == 0
-    if FLAGS & SEES_SELF:
+    if SEES_SELF & FLAGS:
         visible |= inside & (distances == 0)
     return tl.where(visible, scores, float("-inf")), in_other
 
@@ -102,7 +102,7 @@ def _scores(
 @triton.jit
 def _dropped(tile, masks, sizes, head, first_query, first_key, dropout, FLAGS: tl.constexpr, BLOCK: tl.constexpr):
     """Dropout that depends only on the seed and the place, so that the backward pass can draw it again."""
-    if FLAGS & DROPOUT:
+    if DROPOUT & FLAGS:
         rows = (first_query + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
         draws = tl.rand(tl.load(masks[4]) + head, rows * sizes[2] + first_key + tl.arange(0, BLOCK)[None, :])
         tile = tl.where(draws >= dropout, tile / (1 - dropout), 0.0)
@@ -114,9 +114,9 @@ def _key_range(masks, sizes, head, first_query, FLAGS: tl.constexpr, BLOCK: tl.c
     """The tiles of keys that the window and the causal mask leave to a tile of queries."""
     slot = sizes[2] - sizes[1] + first_query
     start, stop = slot * 0, slot * 0 + sizes[2]
-    if FLAGS & WINDOW:
+    if WINDOW & FLAGS:
         start = tl.maximum(slot - tl.load(masks[3] + head // sizes[0]), 0) // BLOCK * BLOCK
-    if FLAGS & CAUSAL:
+    if CAUSAL & FLAGS:
         stop = tl.minimum(stop, slot + BLOCK)
     return start, stop
 
@@ -181,7 +181,7 @@ def query_gradients_kernel(
         d_weights = _dropped(d_weights, masks, sizes, head, first_query, first_key, dropout, FLAGS, BLOCK)
         d_scores = tl.exp(scores - log_sums[:, None]) * (d_weights - products[:, None])
         d_content += _dot(d_scores, keys)
-        if FLAGS & SEGMENTS:
+        if SEGMENTS & FLAGS:
             d_step += tl.sum(tl.where(in_other, d_scores, 0.0), 1)
         by_distance = tl.where(in_tile, tl.gather(d_scores, tl.where(in_tile, unshift, 0), 1), 0.0)
         d_position += _dot(by_distance, window)
@@ -205,9 +205,9 @@ def key_gradients_kernel(
     d_keys, d_values = tl.zeros([BLOCK, WIDTH], tl.float32), tl.zeros([BLOCK, WIDTH], tl.float32)
     position = first_key - (sizes[2] - sizes[1])
     start, stop = position * 0, position * 0 + sizes[1]
-    if FLAGS & CAUSAL:
+    if CAUSAL & FLAGS:
         start = tl.maximum(position, 0) // BLOCK * BLOCK
-    if FLAGS & WINDOW:
+    if WINDOW & FLAGS:
         stop = tl.minimum(stop, position + BLOCK + tl.load(masks[3] + head // sizes[0]))
     for first_query in range(start, stop, BLOCK):
         queries = _load_queries(inputs, sizes, head, first_query, D, WIDTH, BLOCK)

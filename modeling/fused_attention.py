@@ -16,7 +16,7 @@ MIN_TILE = 16
 
 
 def fused_attention(queries: Tensor, keys: Keys, scope: Scope, dropout: float) -> tuple[Tensor, Tensor | None]:
-    """Attend from queries [B, H, Q, D]. Single or scattered queries have no tile to share, and go to the blocked core."""
+    """Attend from queries [B, H, Q, D]. Single or scattered queries fill no tile, and go to the blocked core."""
     if not (queries.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
         raise ValueError(f'attn_implementation="triton" needs a GPU, and the model is on {queries.device}.')
     suits = scope.evenly_spaced and queries.shape[2] >= MIN_QUERIES and queries.shape[3] <= MAX_HEAD_WIDTH

@@ -22,7 +22,8 @@ from .processor import is_tracing, project
 class XLNetLMHeadModel(XLNetPreTrainedModel, MemoryGenerationMixin):
     """XLNet as a permutation language model.
 
-    It generates in one factorization order: the prompt's tokens see each other, and each new token sees what is before it.
+    It generates in one factorization order: the prompt's tokens see each other, and each new token sees what
+    is before it.
     """
 
     _tied_weights_keys = {"lm_loss.weight": "transformer.word_embedding.weight"}

@@ -79,7 +79,7 @@ class Attended:
 
 
 class RelativeAttention(nn.Module):
-    """Multi-head attention over memory and segment. A subclass owns the weights, under the names that it has on disk."""
+    """Multi-head attention over memory and segment. A subclass owns the weights, under the names they have on disk."""
 
     def __init__(self, n_head: int) -> None:
         super().__init__()
@@ -127,7 +127,8 @@ class RelativeAttention(nn.Module):
         dropout = self.weight_dropout()
         results = [plan.core(stream, keys, scope, dropout) for stream, scope in zip(streams, scopes, strict=True)]
         rows = [result.transpose(1, 2) for result, _ in results]
-        attended = torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]
+        # A graph must not rely on the attention kernel's layout, which differs between tracing and lowering.
+        attended = torch.cat(rows, dim=1) if len(rows) > 1 or is_tracing() else rows[0]
         if plan.head_mask is not None:
             attended = attended * plan.head_mask[:, None].to(attended)
         if plan.packing is not None:

@@ -10,7 +10,7 @@ from torch.nn.modules import module as torch_module
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _IS_AMD = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
 # PyTorch multiplies float32 matrices with MKL, which leaves an AMD processor's AVX-512 units idle and reads its
-# memory slowly. oneDNN does neither. With AVX2 alone it wins only in inference, where the weights are the larger factor.
+# memory slowly. oneDNN does neither. With AVX2 alone it wins only in inference.
 ONEDNN_INFERENCE = _HAS_ONEDNN and _IS_AMD
 ONEDNN_TRAINING = ONEDNN_INFERENCE and torch.backends.cpu.get_cpu_capability() == "AVX512"
 MIN_ONEDNN_WEIGHTS = 2**17

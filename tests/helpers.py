@@ -109,7 +109,8 @@ def python(*arguments, processes=1, check=True, cwd=None, **environment):
     if processes > 1:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        launcher = f"-m torch.distributed.run --nproc-per-node {processes} --master-addr 127.0.0.1 --master-port {port}".split()
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+        launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [sys.executable, *launcher, *map(str, arguments)]
     environment = {
         **os.environ,
@@ -124,8 +125,12 @@ def python(*arguments, processes=1, check=True, cwd=None, **environment):
 def story(lines, seed=0):
     """Text with something to learn: sentences from a small grammar, in documents."""
     draw = random.Random(seed)
-    parts = [["the miller", "a visitor", "the town", "her daughter"], ["sold", "saw", "carried", "wanted"],
-             ["flour", "the old wheel", "coal", "a book"], ["in 1901 .", "near the bridge .", "again .", "."]]  # fmt: skip
+    parts = [
+        ["the miller", "a visitor", "the town", "her daughter"],
+        ["sold", "saw", "carried", "wanted"],
+        ["flour", "the old wheel", "coal", "a book"],
+        ["in 1901 .", "near the bridge .", "again .", "."],
+    ]
     return "".join("\n" if line % 9 == 8 else " ".join(map(draw.choice, parts)) + "\n" for line in range(lines))
 
 

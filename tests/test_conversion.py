@@ -212,9 +212,17 @@ def test_plain_transformers_computes_the_same(name, converted):
 
 @pytest.mark.parametrize(
     "source",
-    ["model", "model/model.ckpt-0", "model/model.ckpt-0.index", "model/model.ckpt-0.data-00000-of-00001", "model/checkpoint",
-     "data/cache.pkl", "zip", "shards"],
-)  # fmt: skip
+    [
+        "model",
+        "model/model.ckpt-0",
+        "model/model.ckpt-0.index",
+        "model/model.ckpt-0.data-00000-of-00001",
+        "model/checkpoint",
+        "data/cache.pkl",
+        "zip",
+        "shards",
+    ],
+)
 def test_every_way_to_name_a_source(source, converted, tmp_path):
     case = REFERENCE / "txl-tf-base"
     path = case / source

@@ -47,7 +47,8 @@ assert importlib.util.find_spec("transformers_xl") is None
 remote, results = {"trust_remote_code": True}, {}
 
 def logits(name):
-    model, tokenizer = hf.AutoModelForCausalLM.from_pretrained(name, **remote), hf.AutoTokenizer.from_pretrained(name, **remote)
+    model = hf.AutoModelForCausalLM.from_pretrained(name, **remote)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name, **remote)
     return model(**tokenizer("the miller sold flour, again", return_tensors="pt")).logits.detach()
 
 for name in ("transfo-xl", "xlnet", "converted", "methods", "trainer"):

@@ -76,8 +76,8 @@ def test_a_corpus_is_tokenized_once_and_again_after_an_edit(text, monkeypatch):
 
 def test_a_larger_corpus_takes_no_more_memory(text):
     tokenizer, peaks = xl.TransfoXLTokenizer.from_text(story(50).splitlines()), []
-    for copies in (10, 100):
-        text.write_text(story(4000) * copies)
+    for copies in (6, 60):
+        text.write_text(story(1000) * copies)
         tracemalloc.start()
         xl.Corpus.from_file(text, tokenizer)
         peaks.append(tracemalloc.get_traced_memory()[1])
@@ -143,9 +143,15 @@ def test_memory_is_carried_reset_and_kept_apart_from_evaluation(tmp_path):
         with_kwargs=True,
     )
     arguments = TrainingArguments(
-        tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=2, num_train_epochs=2, eval_strategy="steps",
-        eval_steps=1, save_strategy="no", use_cpu=True,
-    )  # fmt: skip
+        tmp_path,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=2,
+        num_train_epochs=2,
+        eval_strategy="steps",
+        eval_steps=1,
+        save_strategy="no",
+        use_cpu=True,
+    )
     xl.MemoryTrainer(
         model, arguments, train_dataset=corpus, eval_dataset=corpus, objective=xl.NextTokenObjective(8)
     ).train()

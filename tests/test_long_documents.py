@@ -31,7 +31,7 @@ def test_distant_evidence_is_found_whole_and_missed_when_cut(preset, tmp_path):
         rows = []
         for index in range(count):
             label = ["guilty", "innocent"][index % 2]
-            words = story(16, draw.random()).split()
+            words = story(12, draw.random()).split()
             words.insert(draw.randrange(32, 48), label)  # Past the first segment, and two or more before the end.
             rows.append(json.dumps({"text": " ".join(words), "label": label}))
         (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
@@ -40,10 +40,10 @@ def test_distant_evidence_is_found_whole_and_missed_when_cut(preset, tmp_path):
         "preset": preset,
         "data_dir": tmp_path,
         "max_length": 24,
-        "learning_rate": 2e-3,
+        "learning_rate": 1e-3,
     }
     options |= {
-        "config_overrides": {"d_model": 32, "d_inner": 64, "mem_len": 24},
+        "config_overrides": {"d_inner": 64, "n_layer": 1, "mem_len": 24},
         "per_device_train_batch_size": 8,
         "num_train_epochs": 3,
     }

@@ -55,7 +55,8 @@ def test_the_base_install_needs_no_extra():
     extras = ["peft", "sentence_transformers", "onnx", "onnxscript", "matplotlib", "triton", "sklearn", "scipy"]
     python(
         "-c",
-        f"import sys; sys.modules.update(dict.fromkeys({extras})); from transformers_xl import *; import transformers_xl.demo",
+        f"import sys; sys.modules.update(dict.fromkeys({extras}))\n"
+        "from transformers_xl import *; import transformers_xl.demo",
     )
 
 

@@ -72,9 +72,12 @@ def test_whole_batches_for_the_recorded_draws(case, monkeypatch):
         orders = Replay(
             [order for pair in zip(given["index_first"], given["index_second"], strict=True) for order in pair]
         )
+        orders.choice = min  # The original may leave a row without a target, where we add one.
         monkeypatch.setattr(permutation, "sample_spans", lambda *_, spans=spans: next(spans))
         monkeypatch.setattr(np.random, "default_rng", lambda _, orders=orders: orders)
         batch = {name: value.numpy() for name, value in collator(list(given["record_input"])).items()}
+        has_target = given["input_q"].any(axis=1)
+        batch, given = ({name: rows[has_target] for name, rows in arrays.items()} for arrays in (batch, given))
         counted = given["target_mask"].astype(bool)
         assert (batch["input_ids"] == given["input_k"]).all() and (batch["perm_mask"] == given["perm_mask"]).all()
         assert (batch["target_mapping"].sum(axis=1) == given["input_q"]).all()

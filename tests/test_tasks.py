@@ -165,10 +165,21 @@ def test_a_small_xlnet_overfits_100_real_questions(head, tmp_path):
     short = sorted(paragraphs, key=lambda paragraph: len(paragraph["context"]))[:60]
     (tmp_path / "part.json").write_text(json.dumps({"data": [{"paragraphs": short}]}))
     report = xl.finetune(
-        task="squad", preset="xlnet-tiny", qa_head=head, train_file=tmp_path / "part.json", validation_file=tmp_path / "part.json",
-        max_train_samples=100, max_eval_samples=100, output_dir=tmp_path / "model", num_train_epochs=40, learning_rate=3e-3,
-        per_device_train_batch_size=10, eval_strategy="no", save_strategy="no", config_overrides={"d_model": 64, "d_inner": 128, "dropout": 0.0},
-    )  # fmt: skip
+        task="squad",
+        preset="xlnet-tiny",
+        qa_head=head,
+        train_file=tmp_path / "part.json",
+        validation_file=tmp_path / "part.json",
+        max_train_samples=100,
+        max_eval_samples=100,
+        output_dir=tmp_path / "model",
+        num_train_epochs=40,
+        learning_rate=3e-3,
+        per_device_train_batch_size=10,
+        eval_strategy="no",
+        save_strategy="no",
+        config_overrides={"d_model": 64, "d_inner": 128, "dropout": 0.0},
+    )
     print(report)
     assert report["examples"] == 100 and report["f1"] > 90
 

@@ -62,7 +62,7 @@ def test_literals_are_special_by_default(xlnet):
 def test_trained_tokenizers_pad_save_and_take_no_limit_lengths(kind, tmp_path):
     if kind == "xlnet":
         trained = xl.XLNetTokenizer.from_text(TEXT * 5, vocab_size=80)
-        assert trained.convert_ids_to_tokens(range(9)) == ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
+        assert "".join(trained.convert_ids_to_tokens(range(9))) == "<unk><s></s><cls><sep><pad><mask><eod><eop>"
     else:
         trained = xl.TransfoXLTokenizer.from_text(TEXT, kind)
     trained.save_pretrained(tmp_path)

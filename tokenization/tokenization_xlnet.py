@@ -169,7 +169,7 @@ class XLNetTokenizer(UnlimitedTokenizer):
         return super()._add_tokens(*args, **kwargs)
 
     def _encode_plus(self, *args: Any, **kwargs: Any) -> Any:
-        # transformers offers no hook between segmenting and truncating, so a twin with a stand-in backend does the call.
+        # transformers has no hook between segmenting and truncating, so a twin with a stand-in backend is called.
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _tokenizer=OriginalEncoder(self._tokenizer, lambda: self._unpenalised))
         return super(XLNetTokenizer, twin)._encode_plus(*args, **kwargs)

@@ -117,7 +117,7 @@ def no_answer(score: float) -> dict[str, Any]:
 
 
 def _window(row: Any, passage_side: int, cls_token_id: int | None) -> Feature:
-    """Where `<cls>` and the passage are. `starts` and `stops` are each token's characters, or -1 outside the passage."""
+    """Where `<cls>` and the passage are. `starts` and `stops` are each token's characters, or -1 outside it."""
     sides = row.sequence_ids
     cls_index = next((i for i, id_ in enumerate(row.ids) if id_ == cls_token_id and sides[i] is None), 0)
     spans = [span if side == passage_side else (-1, -1) for span, side in zip(row.offsets, sides, strict=True)]

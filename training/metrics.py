@@ -17,6 +17,8 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class _LocalMetric(evaluate.Metric):  # type: ignore[misc]
+    """Computes in memory."""
+
     def __init__(self, config_name: str | None = None, **options: Any) -> None:
         super().__init__(config_name, **{"keep_in_memory": True, **options})
 
@@ -130,6 +132,7 @@ class SquadMetric(_LocalMetric):
         }
 
     def add_batch(self, *, predictions: Any = None, references: Any = None, **others: Any) -> None:
+        """`no_answer_probability` may be left out, as in SQuAD 1.1's format."""
         complete = [{"no_answer_probability": 0.0, **prediction} for prediction in predictions]
         super().add_batch(predictions=complete, references=references, **others)
 

@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 from ..modeling.checks import IGNORE_INDEX
 
+WORD_PUNCTUATION = set(string.punctuation) - set("'=>")
+"""The marks that count as words of their own in the authors' code."""
+
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
@@ -140,4 +143,4 @@ class PermutationCollator:
     @cached_property
     def _starts_word(self) -> Flags:
         pieces = self.tokenizer.convert_ids_to_tokens(range(len(self.tokenizer)))
-        return np.array([piece[0] in "▁<" or (len(piece) == 1 and piece in string.punctuation) for piece in pieces])
+        return np.array([piece[0] in "▁<" or (len(piece) == 1 and piece in WORD_PUNCTUATION) for piece in pieces])

@@ -68,7 +68,8 @@ PRESETS = {
         cutoffs=[1000, 4000], clamp_len=40, pre_lnorm=True,
     ),
     "transfo-xl-ptb": _transfo_xl(
-        (16, 380, 10, 38, 900), (70, 70, 280), "word", _epochs(32, 100, 5e-4, 0.3), dropout=0.3, dropatt=0.2, clamp_len=100
+        (16, 380, 10, 38, 900), (70, 70, 280), "word", _epochs(32, 100, 5e-4, 0.3),
+        dropout=0.3, dropatt=0.2, clamp_len=100,
     ),
     **dict(zip(("transfo-xl-enwik8-base", "transfo-xl-enwik8"), _characters("byte"), strict=True)),
     **dict(zip(("transfo-xl-text8-base", "transfo-xl-text8"), _characters("char"), strict=True)),

@@ -136,5 +136,10 @@ def read_imdb(task: Task, path: Path, labelled: bool) -> list[Example]:
 
 
 READERS = {
-    "table": read_rows, "glue": read_rows, "squad": read_squad, "race": read_race, "conll": read_conll, "imdb": read_imdb,
-}  # fmt: skip
+    "table": read_rows,
+    "glue": read_rows,
+    "squad": read_squad,
+    "race": read_race,
+    "conll": read_conll,
+    "imdb": read_imdb,
+}

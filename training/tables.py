@@ -179,7 +179,7 @@ def _cells(
 
 
 def write_table(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
-    """Write JSON Lines, a JSON array, TSV or CSV, by the suffix. Text that a spreadsheet would run gets an apostrophe."""
+    """Write JSON Lines, JSON, TSV or CSV, by the suffix. Text that a spreadsheet would run gets an apostrophe."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8", newline="") as file:
         if path.suffix.lower() == ".json":

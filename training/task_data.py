@@ -186,7 +186,7 @@ def with_label_ids(task: Task, examples: Sequence[Example], names: Sequence[str]
 def _number(text: str, place: str) -> float:
     if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         raise ValueError(
-            f"{place} has the label {text!r}, whose comma may mark decimals or thousands. Write it with a point or without."
+            f"{place} has the label {text!r}, whose comma may mark decimals or thousands. Use a point or nothing."
         )
     try:
         number = float(text.replace("−", "-").replace(",", "."))

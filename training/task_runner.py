@@ -73,7 +73,7 @@ def run_features(form: TaskFormat, features: Sequence[Feature], batch_size: int,
         for row, index in enumerate(chosen):
             outputs[index] = {name: array[row] if array.ndim else array for name, array in arrays.items()}
         if progress is not None:
-            progress(len(chosen) / len(order))
+            progress(len(chosen))
     return [outputs[index] for index in range(len(features))]
 
 
@@ -90,12 +90,13 @@ def predict_examples(form: TaskFormat, examples: Sequence[Example], batch_size: 
     share = np.array_split(np.arange(len(examples)), state.num_processes)[state.process_index]
     results = []
     form.model.eval()
-    with tqdm(total=len(share), desc="Predicting", leave=False, disable=None, unit_scale=True) as bar:
+    with tqdm(total=len(share), desc="Predicting", leave=False, disable=None) as bar:
         for first in range(0, len(share), PREDICTION_CHUNK):
             chunk = [examples[index] for index in share[first : first + PREDICTION_CHUNK]]
             by_example = form.encode(chunk)
             flat = [feature for features in by_example for feature in features]
-            outputs = iter(run_features(form, flat, batch_size, lambda part, size=len(chunk): bar.update(part * size)))
+            bar.total += len(flat) - len(chunk)  # A long passage has several windows.
+            outputs = iter(run_features(form, flat, batch_size, bar.update))
             for example, features in zip(chunk, by_example, strict=True):
                 own = [next(outputs) for _ in features]
                 losses = [float(output["loss"]) for output in own if "loss" in output]

@@ -1,4 +1,4 @@
-"""Pipelines. Three of transformers' are replaced by subclasses that differ only for these two models."""
+"""Pipelines. Four of transformers' are replaced by subclasses that differ only for these two models."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -66,6 +66,18 @@ class FeatureExtractionPipeline(pipelines.FeatureExtractionPipeline):
         if _is_ours(self.model):
             model_outputs = [model_outputs["features"][model_outputs["real"]][None]]
         return super().postprocess(model_outputs, *args, **kwargs)
+
+
+class TokenClassificationPipeline(pipelines.TokenClassificationPipeline):
+    """A token's `index` does not count the padding on its left."""
+
+    def gather_pre_entities(self, sentence: str, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        entities = super().gather_pre_entities(sentence, input_ids, *args, **kwargs)
+        if _is_ours(self.model):
+            padding = (input_ids != self.tokenizer.pad_token_id).tolist().index(True)  # type: ignore[union-attr]
+            for entity in entities:
+                entity["index"] -= padding
+        return entities
 
 
 class QuestionAnsweringPipeline(Pipeline):
@@ -153,8 +165,11 @@ def register_pipelines() -> None:
         ("text-generation", TextGenerationPipeline),
         ("fill-mask", FillMaskPipeline),
         ("feature-extraction", FeatureExtractionPipeline),
+        ("token-classification", TokenClassificationPipeline),
     ):
-        if tasks[task]["impl"] is ours.__base__:  # Another plugin's choice stands.
+        current = tasks[task]["impl"]  # A class, or its dotted name.
+        if getattr(current, "__module__", current).startswith("transformers."):  # Another plugin's choice stands.
             tasks[task]["impl"] = ours
     answering = {"impl": QuestionAnsweringPipeline, "pt": (AutoModelForQuestionAnswering,), "type": "text"}
     tasks.setdefault("question-answering", answering)
+    getattr(pipelines, "REMOVED_TASKS", {}).pop("question-answering", None)
