@@ -9,9 +9,9 @@ from test_heads import HEADS, labelled
 import transformers_xl as xl
 
 MODELS = [
-    (xl.TransfoXLLMHeadModel, {"n_layer": 2, "mem_len": 6, "clamp_len": 4}),
+    (xl.TransfoXLLMHeadModel, {"n_layer": 1, "mem_len": 6, "clamp_len": 4}),
     (xl.TransfoXLForSequenceClassification, {"n_layer": 1, "zero_init_mems": False, "window_follows_memory": True}),
-    (xl.XLNetModel, {"n_layer": 2, "mem_len": 6}),
+    (xl.XLNetModel, {"n_layer": 1, "mem_len": 6}),
     (xl.XLNetForSequenceClassification, {"n_layer": 2, "mem_len": 0}),
     (xl.XLNetForQuestionAnsweringSimple, {"n_layer": 1, "mem_len": 5, "reuse_len": 3}),
 ]

@@ -6,6 +6,7 @@ import torch
 from helpers import close, padded, story, tiny, tokens
 
 import transformers_xl as xl
+from transformers_xl.tokenization.tokenization_xlnet import CONTROL_SYMBOLS
 
 CLASSIFIERS = [xl.XLNetForSequenceClassification, xl.TransfoXLForSequenceClassification]
 
@@ -45,8 +46,12 @@ def test_distant_evidence_is_found_whole_and_missed_when_cut(preset, tmp_path):
     options |= {
         "config_overrides": {"d_inner": 64, "n_layer": 1, "mem_len": 24},
         "per_device_train_batch_size": 8,
-        "num_train_epochs": 3,
+        "num_train_epochs": 4,
     }
+    if preset == "xlnet-tiny":  # A piece for each word. One trained on so few words would spell them out.
+        words = [*CONTROL_SYMBOLS, "<eop>", *(f"▁{word}" for word in sorted({*story(99).split(), "guilty", "innocent"}))]
+        xl.XLNetTokenizer([(word, 0.0) for word in words]).save_pretrained(tmp_path / "tokenizer")
+        options["tokenizer"] = tmp_path / "tokenizer"
     whole, cut = (
         xl.finetune(**options, long_documents=flag, output_dir=tmp_path / str(flag)) for flag in (True, False)
     )
