@@ -177,7 +177,7 @@ def _tensor(name: str, entry: _Message, shards: list[Path]) -> StoredTensor:
 
 def _read(name: str, shard: Path, entry: _Message, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     tensor, checksum = torch.empty(shape, dtype=dtype), 0
-    target = memoryview(tensor.view(-1).view(torch.uint8).numpy())
+    target = tensor.view(-1).view(torch.uint8).numpy().data
     with shard.open("rb") as file:
         file.seek(entry.numbers[OFFSET])
         for start in range(0, len(target), CHUNK):

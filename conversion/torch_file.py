@@ -160,6 +160,6 @@ def _from_archive(path: Path) -> Callable[[_Storage], Tensor]:
 
 def _filled(path: Path, storage: _Storage, file: Any) -> Tensor:
     tensor = torch.empty(storage.count, dtype=storage.dtype)
-    if file.readinto(memoryview(tensor.view(torch.uint8).numpy())) != storage.count * storage.dtype.itemsize:
+    if file.readinto(tensor.view(torch.uint8).numpy().data) != storage.count * storage.dtype.itemsize:
         raise ConversionError(f"{path.name} is truncated: it ends within a tensor.")
     return tensor

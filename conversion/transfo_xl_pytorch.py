@@ -86,7 +86,7 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
     index, files = folder / f"{name}.index.json", {name}
     if index.is_file() and not (folder / name).is_file():
         files = {Path(str(file)).name for file in read_json(index).get("weight_map", {}).values()}
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for file in sorted(files):
         if not (folder / file).is_file():
             raise ConversionError(f"The weights file or shard {file} is missing from {folder}.")
@@ -96,7 +96,7 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
 
 def _safetensors(path: Path) -> dict[str, StoredTensor]:
     try:
-        file = safe_open(path, "pt")
+        file: Any = safe_open(path, "pt")
     except SafetensorError as error:
         raise ConversionError(f"{path.name} is truncated or corrupt: {error}") from None
     names = file.keys()

@@ -27,7 +27,7 @@ LAYER_NAMES = {
 ARITHMETIC: dict[str, Any] = {"layer_norm_epsilon": 1e-12, "window_follows_memory": True, "zero_init_mems": True}
 LENGTHS = ("tgt_len", "mem_len", "clamp_len", "same_length")
 # By layers, width, heads, inner width and cutoffs: the name and the evaluation settings in the order of LENGTHS.
-RELEASED = {
+RELEASED: dict[tuple[Any, ...], tuple[str | None, tuple[Any, ...]]] = {
     (18, 1024, 16, 4096, (20_000, 40_000, 200_000)): ("the released WikiText-103 model", (128, 1600, 1000, True)),
     (24, 1280, 16, 8192, (60_000, 100_000, 640_000)): ("the released One Billion Word model", (32, 128, -1, True)),
     (24, 1024, 8, 3072, ()): ("the released enwik8 or text8 model", (128, 3800, 1000, True)),

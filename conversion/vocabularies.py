@@ -71,7 +71,9 @@ def _transfo_xl(path: Path, settings: Settings) -> TransfoXLTokenizer:
     if vocabulary.dataset == "text8":
         return TransfoXLTokenizer(vocabulary.symbols, "char", lower_case, space_symbol="_", keep_newlines=False)
     split = "ascii_whitespace" if vocabulary.from_python2 else "whitespace"
-    ends = {"bos_token": "<S>", "eos_token": "<S>", "unk_token": "<UNK>"} if vocabulary.dataset == "lm1b" else {}
+    ends: dict[str, Any] = (
+        {"bos_token": "<S>", "eos_token": "<S>", "unk_token": "<UNK>"} if vocabulary.dataset == "lm1b" else {}
+    )
     tokenizer = TransfoXLTokenizer(vocabulary.symbols, "word", lower_case, split, **ends)
     if vocabulary.dataset == "ptb":  # Its words were not split by WikiText's rules.
         tokenizer.protect_vocabulary()

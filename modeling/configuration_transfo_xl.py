@@ -87,7 +87,7 @@ class TransfoXLConfig(RecurrentConfig):
         self.cutoffs = list(self.cutoffs)
         if self.tie_projs is None:
             self.tie_projs = [False] + [self.proj_share_all_but_first] * len(self.cutoffs)
-        super().__post_init__(**kwargs)
+        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
 
     @property
     def clusters(self) -> list[range]:
@@ -122,4 +122,4 @@ class TransfoXLConfig(RecurrentConfig):
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
         if cls.__module__ != __name__:  # This class always saves its code. A subclass has to ask.
-            super().register_for_auto_class(auto_class)
+            super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]

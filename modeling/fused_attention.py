@@ -26,7 +26,7 @@ def fused_attention(queries: Tensor, keys: Keys, scope: Scope, dropout: float) -
     by_key = (tensor.to(queries.dtype) for tensor in (keys.content, keys.values, keys.positions))
     inputs = biased(queries, keys.content_bias), biased(queries, keys.position_bias), steps.float(), *by_key
     launch = Launch.plan(queries, keys, scope, dropout)
-    return _FusedAttention.apply(launch, *(tensor.contiguous() for tensor in inputs)), None
+    return _FusedAttention.apply(launch, *(tensor.contiguous() for tensor in inputs)), None  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class MemoryGenerationMixin(GenerationMixin):
         """What `forward` needs besides `tokens` [B, T, ...] to predict the token after them."""
         raise NotImplementedError
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
         mems: Sequence[Tensor] | None = None,
@@ -64,7 +64,7 @@ class MemoryGenerationMixin(GenerationMixin):
         # The memory knows the padding from here on, so no mask has to grow with the text.
         return {**model_kwargs, "mems": outputs["mems"], "attention_mask": None}
 
-    def _expand_inputs_for_generation(  # type: ignore[override]
+    def _expand_inputs_for_generation(
         self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Any = None, **model_kwargs: Any
     ) -> tuple[Any, dict[str, Any]]:
         mems = model_kwargs.get("mems")
@@ -72,7 +72,7 @@ class MemoryGenerationMixin(GenerationMixin):
             memory = mems if isinstance(mems, Memory) else Memory(mems)
             rows = [row for row in range(memory[0].shape[1]) for _ in range(expand_size)]
             model_kwargs["mems"] = memory.select_rows(rows)
-        return super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **model_kwargs)
+        return super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **model_kwargs)  # type: ignore[misc]
 
     @staticmethod
     def _reorder_cache(mems: Memory, beam_idx: Tensor) -> Memory:

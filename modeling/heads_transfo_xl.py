@@ -6,7 +6,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.utils.generic import can_return_tuple
 
 from .adaptive import AdaptiveSoftmax
 from .checks import IGNORE_INDEX, check_ids, check_shape, check_tokens, padding_mask
@@ -15,7 +14,7 @@ from .generation import MemoryGenerationMixin, keep_positions
 from .long_documents import classify_in_segments, needs_segments
 from .losses import classification_loss, mean_loss
 from .modeling_transfo_xl import TransfoXLModel, TransfoXLPreTrainedModel
-from .outputs import LanguageModelOutput, LogitsOutput
+from .outputs import LanguageModelOutput, LogitsOutput, honours_return_dict
 from .pooling import last_token
 
 LARGE_VOCABULARY = 2**16
@@ -63,7 +62,7 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
         # A model without a memory has nowhere else to keep the text so far.
         return {"logits_to_keep": 1, "mem_len": self.config.mem_len or -1}
 
-    @can_return_tuple
+    @honours_return_dict
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -135,12 +134,12 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
 
     def __init__(self, config: TransfoXLConfig) -> None:
         super().__init__(config)
-        self.num_labels = config.num_labels
+        self.num_labels = config.num_labels or 0
         self.transformer = TransfoXLModel(config)
-        self.score = nn.Linear(config.d_model, config.num_labels, bias=False)
+        self.score = nn.Linear(config.d_model, self.num_labels, bias=False)
         self.post_init()
 
-    @can_return_tuple
+    @honours_return_dict
     def forward(
         self,
         input_ids: Tensor | None = None,

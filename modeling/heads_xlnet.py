@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.utils.generic import can_return_tuple
 
 from .checks import IGNORE_INDEX, check_tokens, padding_mask
 from .configuration_xlnet import XLNetConfig
@@ -14,7 +13,7 @@ from .generation import MemoryGenerationMixin, keep_positions
 from .long_documents import classify_in_segments, needs_segments
 from .losses import classification_loss, label_losses, mean_loss, one_per_row
 from .modeling_xlnet import XLNetModel, XLNetPreTrainedModel
-from .outputs import BaseOutput, LanguageModelOutput, LogitsOutput
+from .outputs import BaseOutput, LanguageModelOutput, LogitsOutput, honours_return_dict
 from .pooling import SequenceSummary
 from .processor import is_tracing, project
 
@@ -46,7 +45,7 @@ class XLNetLMHeadModel(XLNetPreTrainedModel, MemoryGenerationMixin):
         memory = {"use_mems": True, "mem_len": self.config.mem_len or -1, "reuse_len": 0}
         return {"target_positions": after_input, "bi_data": False, **memory}
 
-    @can_return_tuple
+    @honours_return_dict
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -106,13 +105,13 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel):
 
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__(config)
-        self.num_labels = config.num_labels
+        self.num_labels = config.num_labels or 0
         self.transformer = XLNetModel(config)
         self.sequence_summary = SequenceSummary(config)
-        self.logits_proj = nn.Linear(config.d_model, config.num_labels)
+        self.logits_proj = nn.Linear(config.d_model, self.num_labels)
         self.post_init()
 
-    @can_return_tuple
+    @honours_return_dict
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -159,7 +158,7 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel):
         self.logits_proj = nn.Linear(config.d_model, 1)
         self.post_init()
 
-    @can_return_tuple
+    @honours_return_dict
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -204,12 +203,12 @@ class XLNetForTokenClassification(XLNetPreTrainedModel):
 
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__(config)
-        self.num_labels = config.num_labels
+        self.num_labels = config.num_labels or 0
         self.transformer = XLNetModel(config)
-        self.classifier = nn.Linear(config.d_model, config.num_labels)
+        self.classifier = nn.Linear(config.d_model, self.num_labels)
         self.post_init()
 
-    @can_return_tuple
+    @honours_return_dict
     def forward(
         self,
         input_ids: Tensor | None = None,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.utils.generic import can_return_tuple
 
 from .checks import check_shape, padding_mask
 from .configuration_xlnet import XLNetConfig
@@ -13,7 +12,7 @@ from .layers import mark_used
 from .losses import one_per_row, precise, span_loss
 from .memory import take_positions
 from .modeling_xlnet import XLNetModel, XLNetPreTrainedModel
-from .outputs import BeamSpanOutput, SpanOutput
+from .outputs import BeamSpanOutput, SpanOutput, honours_return_dict
 from .pooling import last_token
 from .processor import project
 
@@ -36,7 +35,7 @@ class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel):
         self.qa_outputs = nn.Linear(config.d_model, 2)
         self.post_init()
 
-    @can_return_tuple
+    @honours_return_dict
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -118,7 +117,7 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel):
         self.answer_class = AnswerClass(config)
         self.post_init()
 
-    @can_return_tuple
+    @honours_return_dict
     def forward(
         self,
         input_ids: Tensor | None = None,

@@ -32,7 +32,7 @@ class Packing:
     def unpack(self, packed: Tensor) -> Tensor:
         """[N, C] -> [B, T, C], with zeros for padding."""
         padded = packed.new_zeros(self.batch * self.length, packed.shape[-1])
-        return padded.index_copy_(0, self.real.to(packed.device), packed).unflatten(0, (self.batch, self.length))
+        return padded.index_copy_(0, self.real.to(packed.device), packed).view(self.batch, self.length, -1)
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class RelativeAttention(nn.Module):
 
     def _heads(self, rows: Tensor) -> Tensor:
         """[B, T, H * D] -> [B, H, T, D]"""
-        return rows.unflatten(-1, (self.n_head, -1)).transpose(1, 2)
+        return torch.unflatten(rows, -1, (self.n_head, -1)).transpose(1, 2)
 
     def _with_memory(self, keys: Tensor, values: Tensor, memory: LayerMemory, plan: LayerPlan) -> tuple[Track, Track]:
         """Put the memory's keys and values before the segment's [B, H, T, D], projecting them unless cached."""

@@ -7,7 +7,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
-from transformers.utils.generic import can_return_tuple
 
 from .adaptive import AdaptiveEmbedding, AdaptiveSoftmax, Projections
 from .attention import Keys
@@ -16,7 +15,7 @@ from .configuration_transfo_xl import REMOTE_CLASSES, TransfoXLConfig
 from .layers import LayerPlan, RecurrentLayer, RelativeAttention, mark_used
 from .masks import Scope
 from .memory import Memory
-from .outputs import BaseOutput
+from .outputs import BaseOutput, honours_return_dict
 from .positions import frequencies
 from .pretrained import ConfigField, RecurrentPreTrainedModel
 from .processor import Dropout, project
@@ -62,10 +61,12 @@ class TransfoXLAttention(RelativeAttention):
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = hidden + self.drop(project(self.o_net, attended))
-        return hidden if self.pre_lnorm else self.layer_norm(hidden)
+        output: Tensor = hidden if self.pre_lnorm else self.layer_norm(hidden)
+        return output
 
     def _normalised(self, hidden: Tensor) -> Tensor:
-        return self.layer_norm(hidden) if self.pre_lnorm else hidden
+        normalised: Tensor = self.layer_norm(hidden) if self.pre_lnorm else hidden
+        return normalised
 
 
 class TransfoXLFeedForward(nn.Module):
@@ -85,7 +86,8 @@ class TransfoXLFeedForward(nn.Module):
         widen, activation, inner_dropout, narrow, dropout = self.CoreNet
         inner = activation(project(widen, self.layer_norm(hidden) if self.pre_lnorm else hidden))
         hidden = hidden + dropout(project(narrow, inner_dropout(inner)))
-        return hidden if self.pre_lnorm else self.layer_norm(hidden)
+        output: Tensor = hidden if self.pre_lnorm else self.layer_norm(hidden)
+        return output
 
 
 class TransfoXLLayer(RecurrentLayer):
@@ -170,7 +172,7 @@ class TransfoXLPreTrainedModel(RecurrentPreTrainedModel):
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
         if cls.__name__ not in REMOTE_CLASSES.values():  # The config saves the code of these. A subclass has to ask.
-            super().register_for_auto_class(auto_class)
+            super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]
 
     def reset_memory_length(self, mem_len: int) -> None:
         self.config.mem_len = mem_len
@@ -211,7 +213,7 @@ class TransfoXLModel(TransfoXLPreTrainedModel, RecurrentStack):
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.word_emb = value
 
-    @can_return_tuple
+    @honours_return_dict
     def forward(
         self,
         input_ids: Tensor | None = None,

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.activations import get_activation
-from transformers.utils.generic import can_return_tuple
 
 from .attention import Keys
 from .checks import as_memory, check_ids, check_shape, check_tokens, padding_mask
 from .configuration_xlnet import XLNetConfig
 from .layers import LayerPlan, RecurrentLayer, RelativeAttention, mark_used
 from .masks import Scope
-from .outputs import BaseOutput
+from .outputs import BaseOutput, honours_return_dict
 from .pooling import AttentionPooling
 from .pretrained import ConfigField, RecurrentPreTrainedModel
 from .processor import Dropout, is_tracing, project
@@ -41,7 +40,7 @@ class XLNetAttention(RelativeAttention):
         self.seg_embed = nn.Parameter(torch.empty(2, *heads))
         self.layer_norm = nn.LayerNorm(config.d_model, eps=config.layer_norm_eps)
         self.dropout = Dropout(config.dropout)
-        self.register_load_state_dict_pre_hook(accept_stock_tensors)
+        self.register_load_state_dict_pre_hook(accept_stock_tensors)  # type: ignore[no-untyped-call]
 
     def cached_modules(self) -> list[nn.Module]:
         return [self.k, self.v, self.r]
@@ -109,7 +108,7 @@ class XLNetPreTrainedModel(RecurrentPreTrainedModel):
         self._weight_conversions = weight_converters()
 
     @staticmethod
-    def _load_pretrained_model(model: Any, state_dict: Any, files: Any, load_config: Any, *args: Any) -> Any:  # type: ignore[override]
+    def _load_pretrained_model(model: Any, state_dict: Any, files: Any, load_config: Any, *args: Any) -> Any:
         load_config = replace(load_config, weight_mapping=[*(load_config.weight_mapping or []), *weight_converters()])
         result = PreTrainedModel._load_pretrained_model(model, state_dict, files, load_config, *args)
         model._weight_conversions = weight_converters()
@@ -142,7 +141,7 @@ class XLNetModel(XLNetPreTrainedModel, RecurrentStack):
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.word_embedding = value
 
-    @can_return_tuple
+    @honours_return_dict
     def forward(
         self,
         input_ids: Tensor | None = None,

@@ -1,12 +1,20 @@
 """What the models return. Fields keep the names and the order that they have in transformers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
-from transformers.utils.generic import ModelOutput
+from transformers.utils.generic import ModelOutput, can_return_tuple
 
 from .memory import Memory
+
+Forward = TypeVar("Forward", bound=Callable[..., Any])
+
+
+def honours_return_dict(forward: Forward) -> Forward:
+    """transformers' `can_return_tuple`, with the signature kept for type checkers."""
+    return cast(Forward, can_return_tuple(forward))
 
 
 @dataclass

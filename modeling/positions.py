@@ -46,4 +46,4 @@ def shift_to_keys(scores: Tensor, key_len: int) -> Tensor:
     """
     query_len, distance_len = scores.shape[-2:]
     run = scores.flatten(-2).narrow(-1, query_len - 1, query_len * (distance_len - 1))
-    return run.unflatten(-1, (query_len, distance_len - 1)).narrow(-1, 0, key_len)
+    return torch.unflatten(run, -1, (query_len, distance_len - 1)).narrow(-1, 0, key_len)

@@ -1,6 +1,6 @@
 """What the classes of both models share towards transformers."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import HfApi
 from transformers import PreTrainedModel
@@ -23,6 +23,11 @@ class RecurrentPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     # Losses are means unless a head says otherwise, so Trainer must scale them for gradient accumulation.
     accepts_loss_kwargs = False
+
+    if TYPE_CHECKING:  # transformers leaves these without annotations.
+
+        def post_init(self) -> None: ...
+        def _init_weights(self, module: Any) -> None: ...
 
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
         if requested_attention is not None and requested_attention not in CORES:

@@ -6,6 +6,7 @@ transformers, whose registry goes by name and would apply it to the stock classe
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
@@ -19,7 +20,7 @@ def to_linear(name: str, kernel: Tensor) -> Tensor:
 
 def to_kernel(name: str, weight: Tensor, n_head: int) -> Tensor:
     """The inverse of `to_linear`."""
-    return (weight if name == "o" else weight.T).unflatten(1, (n_head, -1)).contiguous()
+    return torch.unflatten(weight if name == "o" else weight.T, 1, (n_head, -1)).contiguous()
 
 
 class _Reshape(ConversionOps):

@@ -49,7 +49,11 @@ def test_distant_evidence_is_found_whole_and_missed_when_cut(preset, tmp_path):
         "num_train_epochs": 4,
     }
     if preset == "xlnet-tiny":  # A piece for each word. One trained on so few words would spell them out.
-        words = [*CONTROL_SYMBOLS, "<eop>", *(f"▁{word}" for word in sorted({*story(99).split(), "guilty", "innocent"}))]
+        words = [
+            *CONTROL_SYMBOLS,
+            "<eop>",
+            *(f"▁{word}" for word in sorted({*story(99).split(), "guilty", "innocent"})),
+        ]
         xl.XLNetTokenizer([(word, 0.0) for word in words]).save_pretrained(tmp_path / "tokenizer")
         options["tokenizer"] = tmp_path / "tokenizer"
     whole, cut = (

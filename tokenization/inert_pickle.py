@@ -106,7 +106,7 @@ class InertUnpickler(pickle._Unpickler):
         self.load(), self.load()  # The format's version, and facts about the machine that wrote it.
         return self.load()
 
-    def find_class(self, module: str, name: str) -> StandIn:  # type: ignore[override]
+    def find_class(self, module: str, name: str) -> StandIn:
         full_name = f"{module}.{name}"
         if not ALLOWED_NAMES.fullmatch(full_name):
             raise PickleError(f"it names {full_name[:100]!r}, which no Transformer-XL file needs. Nothing was run.")

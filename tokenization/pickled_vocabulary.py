@@ -9,7 +9,16 @@ from pathlib import Path
 
 from .inert_pickle import InertUnpickler, PickleError, entries
 
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeError, OverflowError, OSError)
+ZIP_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    NotImplementedError,
+    RuntimeError,
+    UnicodeError,
+    OverflowError,
+    OSError,
+)
 """What `zipfile` raises on a damaged, encrypted or unusual archive."""
 
 

@@ -77,7 +77,7 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         if self.unit == "word":
             backend.normalizer, backend.pre_tokenizer = word_normalizer(ids, self.lower_case), word_splitter()
             return backend
-        steps = [normalizers.Lowercase()] if self.lower_case else []
+        steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if self.lower_case else []
         if not self.keep_newlines:
             steps.append(normalizers.Replace("\n", ""))
         if self.space_symbol:
@@ -186,7 +186,7 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         normalised = self._tokenizer.normalizer.normalize_str(text)
         return [word for word, _ in self._tokenizer.pre_tokenizer.pre_tokenize_str(normalised)]
 
-    def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
         try:
             return super()._encode_plus(text, text_pair, *args, **kwargs)
         except Exception as error:  # tokenizers raises a bare Exception, which does not name the symbol.
@@ -216,7 +216,7 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         return self.convert_tokens_to_string([token for token in tokens if token is not None])
 
     def __getattr__(self, key: str) -> Any:
-        value = super().__getattr__(key)
+        value = super().__getattr__(key)  # type: ignore[no-untyped-call]
         if value is not None or key not in ("pad_token", "pad_token_id"):
             return value
         # A new token would need a new embedding, and a real one must not become special.
@@ -240,7 +240,7 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoTokenizer") -> None:
         if cls.__module__ != __name__:  # This class always saves its code. A subclass has to ask.
-            super().register_for_auto_class(auto_class)
+            super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]
 
     def _save_pretrained(self, save_directory: Any, file_names: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
         """Add the code that `trust_remote_code=True` needs where this package is not installed."""

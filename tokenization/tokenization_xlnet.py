@@ -40,7 +40,10 @@ def _combining_marks() -> str:
 
 def _cleaning_steps(lower_case: bool, keep_accents: bool) -> list[normalizers.Normalizer]:
     """The authors' preprocessing, ahead of Sentence Piece's own."""
-    steps = [normalizers.Replace(Regex(r"[\s\x1c-\x1f]"), " "), normalizers.Replace(Regex("``|''"), '"')]
+    steps: list[normalizers.Normalizer] = [
+        normalizers.Replace(Regex(r"[\s\x1c-\x1f]"), " "),
+        normalizers.Replace(Regex("``|''"), '"'),
+    ]
     if not keep_accents:
         steps += [normalizers.NFKD(), normalizers.Replace(Regex(_combining_marks()), "")]
     if lower_case:  # Python lower-cases a word's last sigma to the final form.
@@ -77,7 +80,7 @@ class XLNetTokenizer(UnlimitedTokenizer):
     vocab_files_names = {"vocab_file": "spiece.model", "tokenizer_file": "tokenizer.json"}
     model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
     padding_side = "left"
-    model = models.Unigram
+    model: Any = models.Unigram
 
     def __init__(
         self,

@@ -44,7 +44,7 @@ class ResumingTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = self._whole_checkpoint(resume_from_checkpoint) if resume_from_checkpoint else None
         self._resume_own_state(checkpoint)
-        return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+        return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
 
     def _resume_own_state(self, checkpoint: Path | None) -> None:
         """Load what a subclass adds to checkpoints, or start afresh."""

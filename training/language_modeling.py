@@ -22,7 +22,7 @@ from .streams import NextTokenObjective, Objective, Streams
 from .text_source import TextSource
 
 PathLike = str | Path
-CONTINUED = {
+CONTINUED: dict[str, dict[str, Any]] = {
     "transfo-xl": {"learning_rate": 1e-4, "lr_scheduler_type": "cosine", "max_grad_norm": 0.25, "num_train_epochs": 1},
     "xlnet": {"learning_rate": 1e-4, "weight_decay": 0.01, "adam_epsilon": 1e-6, "num_train_epochs": 1},
 }

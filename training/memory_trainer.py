@@ -2,8 +2,9 @@
 
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -40,9 +41,9 @@ class MemoryTrainer(ResumingTrainer):
             )
         if self.args.label_smoothing_factor:
             raise ValueError("MemoryTrainer does not support label smoothing.")
-        config: Any = self.model.config
+        config = cast(Any, self.model).config
         tgt_len = getattr(config, "tgt_len", None) or DEFAULT_TGT_LEN
-        self.objective = objective or NextTokenObjective(tgt_len, model_type=config.model_type)
+        self.objective: Objective = objective or NextTokenObjective(tgt_len, model_type=config.model_type)
         self.eval_objective = eval_objective or self.objective.for_evaluation()
         self.carrier = MemoryCarrier()
         self._tokens_read, self._reading_since = 0, time.perf_counter()
@@ -64,14 +65,14 @@ class MemoryTrainer(ResumingTrainer):
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return self.get_eval_dataloader(test_dataset)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:  # type: ignore[override]
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         started = time.perf_counter()
         with self.accelerator.autocast():
             model = self.model_wrapped if self.is_fsdp_enabled else self.model
             metrics = stream_loss(model, dataloader, progress=not self.args.disable_tqdm)
         self._reading_since += time.perf_counter() - started
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
-        return EvalLoopOutput((), None, named, len(dataloader) * dataloader.batch_size)
+        return EvalLoopOutput(np.empty(0), None, named, len(dataloader) * dataloader.batch_size)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """The labels of all lanes, so that the loss is their mean however they are divided."""

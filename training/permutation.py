@@ -101,7 +101,7 @@ class PermutationCollator:
             real[index, span] = (ids != self.tokenizer.pad_token_id) & np.asarray(row.get("attention_mask", 1), bool)
             kept = np.flatnonzero(real[index])
             random = np.random.default_rng(row["seed"] if "seed" in row else int(torch.randint(2**62, ())))
-            plan = self._plan(input_ids[index, kept], random, row.get("backwards", False))
+            plan = self._plan(input_ids[index, kept], random, bool(row.get("backwards")))
             is_target[index, kept], hidden[index][np.ix_(kept, kept)] = plan
 
         target_mapping = np.zeros((len(rows), max(1, is_target.sum(axis=1).max()), length), np.float32)

@@ -85,12 +85,12 @@ def save_run(
         "batch_size": batch,
         **{name: getattr(arguments, name) for name in CARD_SETTINGS},
     }
-    config: Any = trainer.model.config
-    model_card(config, str(folder), origin, results=scores, settings=settings, **card).save(folder / "README.md")
+    model: Any = trainer.model
+    model_card(model.config, str(folder), origin, results=scores, settings=settings, **card).save(folder / "README.md")
     (folder / "training_args.bin").unlink(missing_ok=True)  # A pickle, which nothing needs to load the model.
     (folder / "results.json").write_text(json.dumps({k: v for k, v in results.items() if k != "output_dir"}, indent=2))
     if arguments.push_to_hub:
-        options = {
+        options: dict[str, Any] = {
             "private": arguments.hub_private_repo,
             "token": arguments.hub_token,
             "revision": arguments.hub_revision,

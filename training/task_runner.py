@@ -111,7 +111,7 @@ def predict_examples(form: TaskFormat, examples: Sequence[Example], batch_size: 
 
 def score_parts(form: TaskFormat, parts: Mapping[str, Sequence[Example]], batch_size: int) -> dict[str, Any]:
     """The task's metrics. Those of a second set, such as MNLI's mismatched one, have its name in front."""
-    scores = {}
+    scores: dict[str, Any] = {}
     for part, examples in parts.items():
         predicted = predict_examples(form, examples, batch_size)
         warn_if_cut(predicted.cut, len(examples), form)
@@ -138,16 +138,16 @@ class _LengthGroupedSampler(torch.utils.data.Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
-        return iter(get_length_grouped_indices(self.lengths, self.batch_size, generator=generator))
+        yield from (get_length_grouped_indices(self.lengths, self.batch_size, generator=generator))
 
 
 class TaskTrainer(ResumingTrainer):
     """A Trainer with layer-wise learning rates, whose `eval_dataset` is a task's examples by part."""
 
-    def __init__(self, form: TaskFormat, *args: Any, layer_decay: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, form: TaskFormat, args: Any, layer_decay: float = 1.0, **kwargs: Any) -> None:
         if not 0 < layer_decay <= 1:
             raise ValueError(f"layer_decay must lie above 0 and at most at 1, not {layer_decay}.")
-        super().__init__(form.model, *args, data_collator=form.collate, processing_class=form.tokenizer, **kwargs)
+        super().__init__(form.model, args, data_collator=form.collate, processing_class=form.tokenizer, **kwargs)
         self.form, self.layer_decay = form, layer_decay
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:

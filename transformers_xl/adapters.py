@@ -31,6 +31,6 @@ def register_with_peft() -> None:
                 if name not in PRETRAINED_PARTS and any(True for _ in child.parameters())
             ]
             config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or []), *heads])) or None
-        return prepare(tuner, config, *args, **kwargs)
+        return prepare(tuner, config, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     LoraModel._prepare_adapter_config = prepare_with_heads  # type: ignore[assignment,method-assign]

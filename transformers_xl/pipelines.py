@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from transformers import AutoModelForQuestionAnswering, Pipeline, pipelines
+from transformers.pipelines import feature_extraction, fill_mask, text_generation, token_classification
 from transformers.pipelines.text_generation import ReturnType
 
 from .modeling.infilling import blank_inputs
@@ -15,23 +16,23 @@ def _is_ours(model: Any) -> bool:
     return isinstance(model.get_base_model() if hasattr(model, "get_base_model") else model, RecurrentPreTrainedModel)
 
 
-class TextGenerationPipeline(pipelines.TextGenerationPipeline):
+class TextGenerationPipeline(text_generation.TextGenerationPipeline):
     """No hidden text goes before the prompt, and no `<sep>` `<cls>` after it. `prefix=` adds a warm-up text."""
 
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
         if _is_ours(model):
             self.XL_PREFIX = ""
-        super().__init__(model, *args, **kwargs)
+        super().__init__(model, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def preprocess(self, *args: Any, **kwargs: Any) -> Any:
         if _is_ours(self.model):
             kwargs.setdefault("add_special_tokens", False)
-        return super().preprocess(*args, **kwargs)
+        return super().preprocess(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def postprocess(
         self, model_outputs: Any, return_type: Any = ReturnType.FULL_TEXT, *args: Any, **kwargs: Any
     ) -> Any:
-        records = super().postprocess(model_outputs, return_type, *args, **kwargs)
+        records = super().postprocess(model_outputs, return_type, *args, **kwargs)  # type: ignore[no-untyped-call]
         prompt, ids = model_outputs["prompt_text"], model_outputs["input_ids"]
         if _is_ours(self.model) and return_type != ReturnType.TENSORS and isinstance(prompt, str) and ids is not None:
             from .training.texts import continuation
@@ -43,32 +44,32 @@ class TextGenerationPipeline(pipelines.TextGenerationPipeline):
         return records
 
 
-class FillMaskPipeline(pipelines.FillMaskPipeline):
+class FillMaskPipeline(fill_mask.FillMaskPipeline):
     """XLNet never saw `<mask>` in training, so the masks are hidden from the text and predicted by the query stream."""
 
     def _forward(self, model_inputs: Any) -> Any:  # type: ignore[override]
         if not _is_ours(self.model):
-            return super()._forward(model_inputs)
+            return super()._forward(model_inputs)  # type: ignore[no-untyped-call]
         masks = model_inputs["input_ids"] == self.tokenizer.mask_token_id  # type: ignore[union-attr]
         output = self.model(**model_inputs, input_q=masks, **blank_inputs(masks, jointly=False))
         return {"logits": output.logits, "input_ids": model_inputs["input_ids"]}
 
 
-class FeatureExtractionPipeline(pipelines.FeatureExtractionPipeline):
+class FeatureExtractionPipeline(feature_extraction.FeatureExtractionPipeline):
     """A text gets the same features in any batch: `mems` is not taken for one, and padding is dropped."""
 
     def _forward(self, model_inputs: Any) -> Any:  # type: ignore[override]
         if not _is_ours(self.model):
-            return super()._forward(model_inputs)
+            return super()._forward(model_inputs)  # type: ignore[no-untyped-call]
         return {"features": self.model(**model_inputs, use_cache=False)[0], "real": model_inputs["attention_mask"] != 0}
 
     def postprocess(self, model_outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_ours(self.model):
             model_outputs = [model_outputs["features"][model_outputs["real"]][None]]
-        return super().postprocess(model_outputs, *args, **kwargs)
+        return super().postprocess(model_outputs, *args, **kwargs)  # type: ignore[no-untyped-call]
 
 
-class TokenClassificationPipeline(pipelines.TokenClassificationPipeline):
+class TokenClassificationPipeline(token_classification.TokenClassificationPipeline):
     """A token's `index` does not count the padding on its left."""
 
     def gather_pre_entities(self, sentence: str, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,8 +88,10 @@ class QuestionAnsweringPipeline(Pipeline):
     model that was fine-tuned on SQuAD 2.0 here. "No answer" is the empty string.
     """
 
-    _load_tokenizer = True
-    _load_processor = _load_image_processor = _load_feature_extractor = False
+    _load_tokenizer: Any = True
+    _load_processor: Any = False
+    _load_image_processor: Any = False
+    _load_feature_extractor: Any = False
 
     def __call__(self, inputs: Any = None, context: Any = None, *, question: Any = None, **options: Any) -> Any:  # type: ignore[override]
         question = inputs if question is None and context is not None else question
@@ -99,7 +102,7 @@ class QuestionAnsweringPipeline(Pipeline):
             inputs = [{"question": q, "context": c} for q, c in zip(question, contexts, strict=True)]
         elif question is not None:
             inputs = {"question": question, "context": context}
-        return super().__call__(inputs, **options)
+        return super().__call__(inputs, **options)  # type: ignore[no-untyped-call]
 
     def _sanitize_parameters(self, top_k: int | None = None, **options: Any) -> tuple[Any, Any, Any]:
         for name in options.keys() - {"max_seq_len", "doc_stride", "max_answer_len", "handle_impossible_answer"}:
@@ -149,7 +152,7 @@ class QuestionAnsweringPipeline(Pipeline):
         }
         return best if top_k == 1 else [best, *(other for other in form.candidates(*found)[0] if other != best)][:top_k]
 
-    def get_iterator(self, inputs: Any, num_workers: int, batch_size: int, *options: Any) -> Iterator[Any]:  # type: ignore[override]
+    def get_iterator(self, inputs: Any, num_workers: int, batch_size: int, *options: Any) -> Iterator[Any]:
         """Batch the windows of several questions, which transformers' own batching cannot pad."""
         before, during, after = options
         remaining = iter(inputs)
