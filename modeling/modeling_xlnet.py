@@ -215,8 +215,10 @@ class XLNetModel(XLNetPreTrainedModel, RecurrentStack):
 
         hidden_states = attentions = None
         if result.hidden_states is not None:
-            sizes = [length] if query is None else [length, query.query_len]
-            hidden_states = tuple(stream for both in result.hidden_states for stream in both.split(sizes, dim=1))
+            hidden_states = tuple(result.hidden_states)
+            if query is not None:
+                sizes = [length, query.query_len]
+                hidden_states = tuple(stream for both in hidden_states for stream in both.split(sizes, dim=1))
         if result.attentions is not None:
             attentions = tuple(streams[0] if query is None else streams for streams in result.attentions)
         return BaseOutput(self.dropout(result.last), result.memory, hidden_states, attentions)

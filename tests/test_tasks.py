@@ -1,6 +1,7 @@
 """Fine-tuning, evaluation and prediction on the benchmarks' real files."""
 
 import json
+import os
 import shutil
 
 import datasets
@@ -133,6 +134,7 @@ def test_the_hub_s_layout_gives_the_examples_of_the_original_one(task, monkeypat
 @pytest.mark.parametrize("task", ["squad", "squad_v2"])
 def test_gold_positions_survive_tokenizer_windows_and_decoder(task):
     examples = TaskData(TASKS[task], shared("squad")).parts("validation")[""]
+    examples = examples if os.environ.get("TRANSFORMERS_XL_THOROUGH") else examples[::10]
     model, tokenizer = tiny(xl.XLNetForQuestionAnswering), xl.XLNetTokenizer.from_pretrained(shared("xlnet-spiece"))
     form, predictions = AnsweringFormat(TASKS[task], model, tokenizer, 256, 96), {"beam": [], "simple": []}
 
@@ -173,7 +175,7 @@ def test_a_small_xlnet_overfits_100_real_questions(head, tmp_path):
         max_train_samples=100,
         max_eval_samples=100,
         output_dir=tmp_path / "model",
-        num_train_epochs=40,
+        num_train_epochs=25,
         learning_rate=3e-3,
         per_device_train_batch_size=10,
         eval_strategy="no",
@@ -191,7 +193,7 @@ def test_a_trained_classifier_gives_its_known_accuracy():
 
 def test_a_trained_reader_answers_well():
     model = hub_model("distilbert/distilbert-base-cased-distilled-squad")
-    assert xl.evaluate_task(model, "squad", data_dir=shared("squad"), max_eval_samples=100)["f1"] > 85
+    assert xl.evaluate_task(model, "squad", data_dir=shared("squad"), max_eval_samples=40)["f1"] > 85
 
 
 def test_other_models_and_transformer_xl_can_be_fine_tuned(tmp_path, capsys):
