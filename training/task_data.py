@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -136,7 +137,7 @@ def label_names(task: Task, examples: Sequence[Example]) -> list[str]:
     first_seen: dict[str, tuple[str, str]] = {}
     for example in examples:
         for name in example["tags"] if task.kind == "tagging" else [_label_text(example)]:
-            known, place = first_seen.setdefault(name.casefold(), (name, example["place"]))
+            known, place = first_seen.setdefault(_label_key(name), (name, example["place"]))
             if known != name:
                 raise ValueError(f"{example['place']} has the label {name!r}, but {place} spells it {known!r}.")
     names = [name for name, _ in first_seen.values()]
@@ -148,6 +149,11 @@ def label_names(task: Task, examples: Sequence[Example]) -> list[str]:
     return sorted(names, key=lambda name: (name != "O", name.casefold()))
 
 
+def _label_key(name: str) -> str:
+    """Equal for two spellings of one label."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def _label_text(example: Example) -> str:
     label = str(example["label"]).strip()
     if not label:
@@ -157,15 +163,15 @@ def _label_text(example: Example) -> str:
 
 def with_label_ids(task: Task, examples: Sequence[Example], names: Sequence[str]) -> list[Example]:
     """Add `labels`: the class id, the ids of the tags, the index of the right option, or the number to predict."""
-    ids = {name.casefold(): index for index, name in enumerate(names)}
+    ids = {_label_key(name): index for index, name in enumerate(names)}
     if task.labels:  # Benchmark files hold numbers or names.
         ids |= {str(index): ids[name] for index, name in enumerate(task.labels)}
 
     def look_up(name: str, place: str, known: dict[str, int] = ids) -> int:
-        if name.casefold() not in known:
+        if _label_key(name) not in known:
             shown = ", ".join(map(repr, (names if known is ids else [*map(str.upper, known)])[:20]))
             raise ValueError(f"{place} has the label {name!r}, which was not seen in training. The labels are {shown}.")
-        return known[name.casefold()]
+        return known[_label_key(name)]
 
     def labels(example: Example) -> Any:
         if task.kind == "tagging":

@@ -68,7 +68,8 @@ def register() -> None:
         for config in configs:
             AutoTokenizer.register(config, tokenizer_class=tokenizer, exist_ok=True)
             for auto_class, model in models.items():
-                auto_class.register(config, model, exist_ok=True)
+                # `auto_class.register` does the same, but in some releases it ignores the stock config.
+                auto_class._model_mapping._extra_content[config] = model
     register_pipelines()
     register_with_peft()
 
