@@ -31,7 +31,9 @@ class RecurrentPreTrainedModel(PreTrainedModel):
 
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
         if requested_attention is not None and requested_attention not in CORES:
-            raise ValueError(f'Specified `attn_implementation="{requested_attention}"` is not supported. Use one of {list(CORES)}.')
+            raise ValueError(
+                f'Specified `attn_implementation="{requested_attention}"` is not supported. Use one of {list(CORES)}.'
+            )
         return requested_attention or "sdpa"
 
     def push_to_hub(self, repo_id: str, **options: Any) -> Any:
