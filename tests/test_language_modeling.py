@@ -74,7 +74,8 @@ def test_a_corpus_is_tokenized_once_and_again_after_an_edit(text, monkeypatch):
     assert len(xl.Corpus.from_file(text, tokenizer)) == length + 2
 
 
-def test_a_larger_corpus_takes_no_more_memory(text):
+def test_a_larger_corpus_takes_no_more_memory(text, monkeypatch):
+    monkeypatch.setattr(corpus_module, "BLOCK", 1024)  # So that the smaller corpus also fills the writer's buffer.
     tokenizer, peaks = xl.TransfoXLTokenizer.from_text(story(50).splitlines()), []
     for copies in (6, 60):
         text.write_text(story(1000) * copies)
