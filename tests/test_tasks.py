@@ -175,7 +175,7 @@ def test_a_small_xlnet_overfits_100_real_questions(head, tmp_path):
         max_train_samples=100,
         max_eval_samples=100,
         output_dir=tmp_path / "model",
-        num_train_epochs=25,
+        num_train_epochs=40,
         learning_rate=3e-3,
         per_device_train_batch_size=10,
         eval_strategy="no",
