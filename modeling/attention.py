@@ -29,6 +29,19 @@ class Keys:
     segment_bias: Tensor | None = None
     """[H, D] the XLNet paper's b."""
 
+    def of_heads(self, heads: slice) -> "Keys":
+        """The part that belongs to some of the heads."""
+        return Keys(
+            self.content[:, heads],
+            self.values[:, heads],
+            self.positions[:, heads],
+            self.far,
+            self.content_bias[heads],
+            self.position_bias[heads],
+            None if self.segments is None else self.segments[:, heads],
+            None if self.segment_bias is None else self.segment_bias[heads],
+        )
+
 
 def biased(queries: Tensor, bias: Tensor) -> Tensor:
     """(q + bias) / sqrt(D), for queries [B, H, Q, D] and a bias [H, D], in one pass."""

@@ -1,5 +1,7 @@
 """The default attention core: `naive_attention`, a block of queries at a time, so that memory is linear in length."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -8,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from .attention import Keys, biased, pick_distances, scores_by_distance, segment_step
 from .masks import BlockMasks, Scope
 from .positions import shift_to_keys
-from .processor import drop, is_tracing, queries_per_block
+from .processor import block_shape, drop, is_tracing
 
 MAX_SHARED_MASK = 2**22
 """Up to this many mask entries (B x Q x K), the layers share their expanded masks."""
@@ -19,26 +21,33 @@ MAX_STORED_SCORES = 2**20
 def blocked_attention(queries: Tensor, keys: Keys, scope: Scope, dropout: float) -> tuple[Tensor, Tensor | None]:
     """Attend from queries [B, H, Q, D]. Returns the result [B, H, Q, D] and no weights."""
     if is_tracing():  # A loop over blocks would fix the length in the graph.
-        return _attend(queries, keys, scope, 0, dropout), None
-    size = queries_per_block(queries, scope.key_len)
+        return _attend_block(queries, keys, scope, 0, queries.shape[1], dropout), None
+    heads, size = block_shape(queries, scope.key_len)
     recompute = torch.is_grad_enabled() and scope.query_len * scope.key_len > MAX_STORED_SCORES
-    results = [
-        checkpoint(_attend, block, keys, scope, index * size, dropout, use_reentrant=False)
-        if recompute
-        else _attend(block, keys, scope, index * size, dropout)
-        for index, block in enumerate(queries.split(size, dim=2))
-    ]
-    if len(results) == 1:
-        return results[0], None
-    # Joining by position leaves the heads side by side, as the output projection wants them.
-    return torch.cat([result.transpose(1, 2) for result in results], dim=1).transpose(1, 2), None
+    attend = partial(checkpoint, _attend_block, use_reentrant=False) if recompute else _attend_block
+    blocks = enumerate(queries.split(size, dim=2))
+    return _joined([attend(block, keys, scope, index * size, heads, dropout) for index, block in blocks], dim=1), None
 
 
-def _attend(queries: Tensor, keys: Keys, scope: Scope, first: int, dropout: float) -> Tensor:
-    """Attend from the block of queries [B, H, Q, D] that starts at query `first`."""
+def _attend_block(queries: Tensor, keys: Keys, scope: Scope, first: int, heads: int, dropout: float) -> Tensor:
+    """Attend from the block of queries [B, H, Q, D] that starts at query `first`, `heads` heads at a time."""
     block = slice(first, first + queries.shape[2])
+    masks = _block_masks(scope, block, queries)
+    if heads >= queries.shape[1]:
+        return _attend(queries, keys, scope, block, masks, dropout)
+    groups = [slice(start, start + heads) for start in range(0, queries.shape[1], heads)]
+    return _joined([_attend(queries[:, g], keys.of_heads(g), scope, block, masks, dropout) for g in groups], dim=2)
+
+
+def _joined(results: list[Tensor], dim: int) -> Tensor:
+    """Join results [B, H, Q, D] along `dim` of [B, Q, H, D], the layout that the output projection wants."""
+    if len(results) == 1:
+        return results[0]
+    return torch.cat([result.transpose(1, 2) for result in results], dim=dim).transpose(1, 2)
+
+
+def _attend(queries: Tensor, keys: Keys, scope: Scope, block: slice, masks: BlockMasks, dropout: float) -> Tensor:
     reached = scope.keys_in_reach(block)
-    masks = _block_masks(scope, block, reached, queries)
     content_queries = biased(queries, keys.content_bias)
     content_keys, values = _narrow(keys.content, reached), _narrow(keys.values, reached)
     position_scores = _position_scores(biased(queries, keys.position_bias), keys, scope, block, reached)
@@ -46,10 +55,14 @@ def _attend(queries: Tensor, keys: Keys, scope: Scope, first: int, dropout: floa
     # The fused kernel cannot differentiate its mask on a CPU, and its fallback there has slow dropout.
     fused = queries.device.type != "cpu" or not (dropout or torch.is_grad_enabled())
     scores = position_scores if fused else (content_queries @ content_keys.mT).add_(position_scores)
+    # The shifted scores are a view, and autograd would answer an edit of it with a copy of its whole base.
+    in_place = not (is_tracing() or fused and torch.is_grad_enabled())
     if masks.other_segment is not None:
-        scores = torch.addcmul(scores, segment_step(queries, keys), masks.other_segment)
+        scores = (Tensor.addcmul_ if in_place else Tensor.addcmul)(
+            scores, segment_step(queries, keys), masks.other_segment
+        )
     if masks.penalty is not None:
-        scores = scores + masks.penalty if scores is position_scores else scores.add_(masks.penalty)
+        scores = (Tensor.add_ if in_place else Tensor.add)(scores, masks.penalty)
 
     if fused:
         result = F.scaled_dot_product_attention(content_queries, content_keys, values, scores, dropout, scale=1.0)
@@ -69,11 +82,11 @@ def _position_scores(queries: Tensor, keys: Keys, scope: Scope, block: slice, re
     return shift_to_keys(scores_by_distance(queries, position_keys), key_len)
 
 
-def _block_masks(scope: Scope, block: slice, reached: slice, queries: Tensor) -> BlockMasks:
+def _block_masks(scope: Scope, block: slice, queries: Tensor) -> BlockMasks:
     if is_tracing() or queries.shape[0] * scope.query_len * scope.key_len > MAX_SHARED_MASK:
-        return BlockMasks.expand(scope, block, reached, queries.dtype)
+        return BlockMasks.expand(scope, block, queries.dtype)
     if (block.start, block.stop) not in scope.blocks:
-        scope.blocks[block.start, block.stop] = BlockMasks.expand(scope, block, reached, queries.dtype)
+        scope.blocks[block.start, block.stop] = BlockMasks.expand(scope, block, queries.dtype)
     return scope.blocks[block.start, block.stop]
 
 

@@ -132,7 +132,8 @@ class BlockMasks:
     """[B, 1, Q, 1] zero for a query that sees nothing. Such a row carries no penalty, which would make it NaN."""
 
     @classmethod
-    def expand(cls, scope: Scope, queries: slice, keys: slice, dtype: torch.dtype) -> "BlockMasks":
+    def expand(cls, scope: Scope, queries: slice, dtype: torch.dtype) -> "BlockMasks":
+        keys = scope.keys_in_reach(queries)
         visible, other = scope.visible(queries, keys), scope.in_other_segment(queries, keys)
         penalty = sighted = None
         if visible is not None:

@@ -1,6 +1,6 @@
 """All that depends on the processor. Each function here falls back to the plain PyTorch call."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +10,17 @@ from torch.nn.modules import module as torch_module
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _IS_AMD = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
 # PyTorch multiplies float32 matrices with MKL, which leaves an AMD processor's AVX-512 units idle and reads its
-# memory slowly. oneDNN does neither. With AVX2 alone it wins only in inference.
-ONEDNN_INFERENCE = _HAS_ONEDNN and _IS_AMD
-ONEDNN_TRAINING = ONEDNN_INFERENCE and torch.backends.cpu.get_cpu_capability() == "AVX512"
-MIN_ONEDNN_WEIGHTS = 2**17
-"""Below this many weights, oneDNN's overhead per call outweighs its gain."""
+# memory slowly. oneDNN does neither. With AVX2 alone it loses on the transposed products of the backward pass.
+ONEDNN_FORWARD = _HAS_ONEDNN and _IS_AMD
+ONEDNN_BACKWARD = ONEDNN_FORWARD and torch.backends.cpu.get_cpu_capability() == "AVX512"
+LARGE_WEIGHT = 2**17
+"""Below this many weights, the overhead of a special product outweighs its gain."""
+STRIP = 16
+"""Up to this many rows of inputs, a product only waits for memory. It then goes through the weights in such strips."""
 
 CPU_BLOCK_SCORES, GPU_BLOCK_SCORES = 2**21, 2**27
 """Scores per block of queries: few enough for a CPU's last cache, and enough to fill a GPU."""
-MIN_BLOCK, MAX_CPU_BLOCK = 32, 128
+MIN_BLOCK, CPU_BLOCK = 32, 128
 DROPOUT_LEVELS = 2**16
 
 
@@ -29,15 +31,22 @@ def is_tracing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def queries_per_block(queries: Tensor, key_len: int) -> int:
-    """The size of the equal blocks in which to take queries [B, H, Q, D]."""
+def block_shape(queries: Tensor, key_len: int) -> tuple[int, int]:
+    """How many heads and how many queries of [B, H, Q, D] to take at a time."""
     batch, heads, query_len, _ = queries.shape
-    if queries.device.type == "cpu":
-        size = min(MAX_CPU_BLOCK, CPU_BLOCK_SCORES // (batch * heads * key_len))
-    else:
-        size = GPU_BLOCK_SCORES // (batch * heads * key_len)
-    blocks = max(1, round(query_len / max(size, MIN_BLOCK)))
-    return max(1, -(-query_len // blocks))
+    rows = (CPU_BLOCK_SCORES if queries.is_cpu else GPU_BLOCK_SCORES) // (batch * key_len)
+    if not queries.is_cpu:
+        return heads, _even_size(query_len, max(MIN_BLOCK, rows // heads))
+    if torch.is_grad_enabled():  # Autograd would keep a copy of the keys for each block of a group of heads.
+        return heads, _even_size(query_len, max(MIN_BLOCK, min(CPU_BLOCK, rows // heads)))
+    # Tall blocks of few heads multiply faster than flat ones, but score as many spare distances as they are tall.
+    size = _even_size(query_len, max(MIN_BLOCK, min(2 * CPU_BLOCK if key_len >= 8 * CPU_BLOCK else CPU_BLOCK, rows)))
+    return _even_size(heads, max(1, rows // size)), size
+
+
+def _even_size(total: int, size: int) -> int:
+    """The size near `size` that cuts `total` into equal parts."""
+    return max(1, -(-total // max(1, round(total / size))))
 
 
 def project(layer: nn.Module, inputs: Tensor, part: slice | None = None) -> Tensor:
@@ -56,26 +65,23 @@ def project_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) -> l
     if not _is_bare_linear(layer):
         return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
     assert isinstance(layer, nn.Linear)
+    if torch.is_grad_enabled() and all(_is_large_float32_product(rows, layer.weight) for rows in inputs):
+        return list(_LinearParts.apply(sizes, layer.weight, layer.bias, *inputs))
     # One split joins the parts' gradients once, where each slice would fill a gradient of the whole size.
     return list(map(linear, inputs, layer.weight.split(sizes), layer.bias.split(sizes)))
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through the faster matrix library."""
-    training = torch.is_grad_enabled()
-    if (
-        not is_tracing()
-        and (ONEDNN_TRAINING if training else ONEDNN_INFERENCE)
-        and torch.backends.mkldnn.enabled
-        and weight.numel() >= MIN_ONEDNN_WEIGHTS
-        and _is_plain_cpu_tensor(inputs)
-        and _is_plain_cpu_tensor(weight)
-        and inputs.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-    ):
-        outputs: Tensor = (_OneDnnLinear.apply if training else _onednn_linear)(inputs, weight, bias)
-        return outputs
-    return F.linear(inputs, weight, bias)
+    if not (_is_large_float32_product(inputs, weight) and ONEDNN_FORWARD and torch.backends.mkldnn.enabled):
+        return F.linear(inputs, weight, bias)
+    if not inputs.numel():  # oneDNN refuses an empty matrix.
+        return F.linear(inputs, weight, bias)
+    if torch.is_grad_enabled():
+        return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))
+    if inputs.numel() <= STRIP * inputs.shape[-1] and weight.is_contiguous() and not len(weight) % STRIP:
+        return _linear_in_strips(inputs, weight, bias)
+    return _onednn_linear(inputs, weight, bias)
 
 
 def drop(inputs: Tensor, probability: float) -> Tensor:
@@ -111,18 +117,36 @@ def _is_bare_linear(layer: nn.Module) -> bool:
 
 
 def _is_plain_cpu_tensor(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not torch._C._are_functorch_transforms_active()
+
+
+def _is_large_float32_product(inputs: Tensor, weight: Tensor) -> bool:
     return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.is_cpu
-        and tensor.numel() > 0
-        and not torch._C._are_functorch_transforms_active()
+        not is_tracing()
+        and weight.numel() >= LARGE_WEIGHT
+        and _is_plain_cpu_tensor(inputs)
+        and _is_plain_cpu_tensor(weight)
+        and inputs.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
     )
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # The public way in, Tensor.to_mkldnn(), copies the inputs and the outputs.
     outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return outputs
+
+
+def _linear_in_strips(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Both libraries would first copy the weights into their own layout. A strip is read once, where it lies."""
+    strips = weight.view(-1, STRIP, weight.shape[1])
+    by_strip = torch.bmm(_rows(inputs).expand(len(strips), -1, -1), strips.mT)
+    outputs = by_strip.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
+    return outputs if bias is None else outputs.add_(bias)
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -135,9 +159,31 @@ class _OneDnnLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
         wants_inputs, wants_weight, wants_bias = ctx.needs_input_grad
-        rows = grad.reshape(-1, grad.shape[-1])
+        rows, product = _rows(grad), linear if ONEDNN_BACKWARD else F.linear
         return (
-            linear(grad, weight.T) if wants_inputs else None,
-            linear(rows.T, inputs.reshape(-1, inputs.shape[-1]).T) if wants_weight else None,
+            product(grad, weight.T) if wants_inputs else None,
+            product(rows.T, _rows(inputs).T) if wants_weight else None,
             rows.sum(dim=0) if wants_bias else None,
         )
+
+
+class _LinearParts(torch.autograd.Function):
+    """Writes each part's gradient straight into the whole: a vocabulary's fresh pages cost more than its product."""
+
+    @staticmethod
+    def forward(ctx: Any, sizes: list[int], weight: Tensor, bias: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.sizes = sizes
+        ctx.save_for_backward(weight, *inputs)
+        return tuple(map(linear, inputs, weight.split(sizes), bias.split(sizes)))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *inputs = ctx.saved_tensors
+        d_weight = None
+        if ctx.needs_input_grad[1]:
+            d_weight, start = torch.empty_like(weight), 0
+            for size, grad, rows in zip(ctx.sizes, grads, inputs, strict=True):
+                d_weight.narrow(0, start, size).addmm_(_rows(grad).T, _rows(rows), beta=0)
+                start += size
+        d_bias = torch.cat([_rows(grad).sum(dim=0) for grad in grads])
+        return None, d_weight, d_bias, *map(torch.matmul, grads, weight.split(ctx.sizes))

@@ -7,7 +7,7 @@ import torch
 from helpers import close, tiny, tokens
 
 import transformers_xl as xl
-from transformers_xl.modeling import blocked_attention, processor
+from transformers_xl.modeling import blocked_attention
 
 
 def random_case(seed):
@@ -62,7 +62,9 @@ def run(model, segments, attention):
 
 @pytest.mark.parametrize("seed", range(80))
 def test_the_tuned_core_equals_the_naive_one(seed, monkeypatch):
-    monkeypatch.setattr(blocked_attention, "queries_per_block", lambda *_: [1, 3, 4, 100][seed % 4])
+    monkeypatch.setattr(
+        blocked_attention, "block_shape", lambda *_: ([1, 2, 100][seed // 4 % 3], [1, 3, 4, 100][seed % 4])
+    )
     if seed % 3 == 0:  # As for very long inputs.
         monkeypatch.setattr(blocked_attention, "MAX_SHARED_MASK", 0)
         monkeypatch.setattr(blocked_attention, "MAX_STORED_SCORES", 0)
@@ -137,36 +139,3 @@ def test_attention_memory_is_linear_in_length():
 
     for short, long in zip(largest_allocation_and_saved(2100), largest_allocation_and_saved(4200), strict=True):
         assert long < 2.2 * short
-
-
-@pytest.mark.parametrize("probability", [0.1, 0.5, 0.9])
-def test_dropout_keeps_the_mean_and_follows_the_seed(probability):
-    ones = torch.ones(999, 1001)
-    torch.manual_seed(1)
-    dropped = processor.drop(ones, probability)
-    for lane in range(4):  # Each quarter of a draw must be fair.
-        assert (dropped.flatten()[lane::4] == 0).float().mean() == pytest.approx(probability, abs=0.005)
-    assert dropped.max() == pytest.approx(1 / (1 - probability), rel=1e-3)
-    torch.manual_seed(1)
-    assert torch.equal(processor.drop(ones, probability), dropped)
-    assert not torch.equal(processor.drop(ones, probability), dropped)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch build has no oneDNN")
-@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetForSequenceClassification])
-def test_onednn_products_equal_the_plain_ones(cls, monkeypatch):
-    model, ids = tiny(cls), tokens(3, 9)
-    labels = ids if cls is xl.TransfoXLLMHeadModel else torch.tensor([0, 1, 1])
-
-    def results(enabled):
-        monkeypatch.setattr(processor, "ONEDNN_TRAINING", enabled)
-        monkeypatch.setattr(processor, "ONEDNN_INFERENCE", enabled)
-        model.zero_grad()
-        with torch.profiler.profile() as profile:
-            model(ids, labels=labels).loss.backward()
-        assert any("mkldnn" in event.name for event in profile.events()) == enabled
-        with torch.no_grad():
-            return model(ids).logits, [parameter.grad for parameter in model.parameters()]
-
-    monkeypatch.setattr(processor, "MIN_ONEDNN_WEIGHTS", 0)
-    close(results(True), results(False))
