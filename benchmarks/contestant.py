@@ -4,25 +4,20 @@ This file also runs under transformers 4.37.2, where this package is not install
 """
 
 import json
+import statistics
 import sys
 import time
 import warnings
-from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from measuring import PeakMemory, TokenClock
-from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+from profiling import profile
 
-NEW_TOKENS = 6
-OPERATIONS = {
-    "dense products": ("aten::mm", "aten::addmm", "mkldnn::_linear_pointwise"),
-    "attention products": ("aten::bmm", "aten::_scaled_dot_product_flash_attention_for_cpu"),
-    "dropout draws": ("aten::random_",),
-    "optimizer": ("aten::_fused_adamw_",),
-}
+NEW_TOKENS = 5
 
 
 class Contestant:
@@ -37,8 +32,11 @@ class Contestant:
             parameter.data = parameter.data.to(torch.bfloat16 if variant == "bfloat16" else torch.float32, copy=True)
         if variant == "int8":
             self.model = torch.ao.quantization.quantize_dynamic(self.model, {torch.nn.Linear})
-        if variant == "compiled":
-            self.model.forward = torch.compile(self.model.forward, dynamic=len(self.work["batches"]) > 1 or None)
+        if variant == "compiled":  # Layer by layer, which compiles once for all of them.
+            base = self.model.transformer if hasattr(self.model, "transformer") else self.model
+            for layer in base.layer if hasattr(base, "layer") else base.layers:
+                layer.compile()
+        torch.set_grad_enabled(False)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
         self.mems: Any = self.work.get("mems")
         self.memory = PeakMemory()
@@ -47,18 +45,15 @@ class Contestant:
         """What must agree between implementations: the first batch's result, without dropout."""
         if self.work["kind"] == "generation":
             return self._generate(1).first_scores
-        with (
-            torch.no_grad(),
-            torch.compiler.set_stance("force_eager" if self.work["kind"] == "training" else "default"),
-        ):
+        with torch.compiler.set_stance("force_eager" if self.work["kind"] == "training" else "default"):
             output = self.model.eval()(**self.work["batches"][0], mems=self.mems)
         return (output.loss if "labels" in self.work["batches"][0] else output[0]).float()
 
     def run(self) -> float:
-        """Seconds for all batches, or for one generated token."""
+        """Seconds for one batch, or for one generated token."""
         if self.work["kind"] == "generation":
-            times = self._generate(NEW_TOKENS + 2).times
-            return (times[-1] - times[1]) / NEW_TOKENS
+            times = self._generate(NEW_TOKENS + 1).times
+            return statistics.median(later - earlier for earlier, later in pairwise(times))
         training, started = self.work["kind"] == "training", time.perf_counter()
         self.model.train(training)
         for batch in self.work["batches"]:
@@ -69,7 +64,7 @@ class Contestant:
                 output.loss.backward()
                 self.optimizer.step()
                 self.optimizer.zero_grad()
-        return time.perf_counter() - started
+        return (time.perf_counter() - started) / len(self.work["batches"])
 
     def _generate(self, tokens: int) -> TokenClock:
         clock = TokenClock()
@@ -84,30 +79,24 @@ class Contestant:
         return clock
 
     def profile(self) -> dict[str, Any]:
-        """Where one run's time goes, and the floating-point operations of its matrix products."""
-        with torch.profiler.profile() as profiler:
-            self.run()
-        times: Counter[str] = Counter()
-        for event in profiler.key_averages():
-            times[next((name for name, ops in OPERATIONS.items() if event.key in ops), "other")] += (
-                event.self_cpu_time_total
-            )
-        attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        counted = {attention: lambda queries, keys, values, *_, **__: sdpa_flop_count(queries, keys, values)}
-        with (
-            torch.backends.mkldnn.flags(enabled=False),
-            FlopCounterMode(display=False, custom_mapping=counted) as counter,
-        ):
-            self.run()
-        return {
-            "shares": {name: time / times.total() for name, time in times.items()},
-            "flops": counter.get_total_flops(),
-        }
+        """Of one batch, or of one generated token."""
+        if self.work["kind"] != "generation":
+            return profile(self.run, repeats=len(self.work["batches"]))
+        prompt = self.work["batches"][0]["input_ids"]
+        mems = self.model(**self.model.prepare_inputs_for_generation(prompt)).mems
+
+        def next_token() -> None:
+            nonlocal mems
+            mems = self.model(**self.model.prepare_inputs_for_generation(prompt, mems=mems)).mems
+
+        next_token()  # The first step makes room in the memory.
+        return profile(next_token, repeats=1)
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     folder, variant = Path(sys.argv[1]), sys.argv[2]
     contestant = Contestant(folder, variant)
     for word in map(str.strip, sys.stdin):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,13 @@ class Data:
 @dataclass(frozen=True)
 class Workload:
     title: str
-    target: float
-    model_class: str
+    target: float | None
+    """How many times as fast as the eager peer we mean to be."""
     kind: str
+    batches: Callable[[Data], Batches]
+    model_class: str
     config: dict[str, Any]
     layers: int
-    batches: Callable[[Data], Batches]
     carries_memory: bool = False
     also: tuple[str, ...] = ()
     """Variants in lower precision."""
@@ -41,10 +43,10 @@ class Workload:
         return self.model_class.startswith("XLNet")
 
 
-def words(batch: int, length: int) -> Batches:
+def words(batch: int, length: int, count: int = 1) -> Batches:
     """WikiText-103 ids with Zipf's frequencies, so that each cluster of the softmax gets a realistic share."""
-    ids = (267_735 ** torch.rand(batch, length)).long() - 1
-    return [{"input_ids": ids, "labels": ids}]
+    segments = [(267_735 ** torch.rand(batch, length)).long() - 1 for _ in range(count)]
+    return [{"input_ids": ids, "labels": ids} for ids in segments]
 
 
 def pairs(batch: int, length: int, labelled: bool = False) -> Batches:
@@ -71,98 +73,38 @@ def pretraining(data: Data) -> Batches:
     return [collator([{name: rows[index] for name, rows in inputs.items()} for index in range(2)])]
 
 
-_LM, _CLASSIFIER = "TransfoXLLMHeadModel", "XLNetForSequenceClassification"
 _PRETRAINING = XLNET_BASE | {"mem_len": 384, "reuse_len": 256, "use_mems_train": True, "bi_data": True}
+_transfo_xl = partial(Workload, model_class="TransfoXLLMHeadModel", config={}, layers=18)
+_encoder = partial(Workload, model_class="XLNetModel", config=XLNET_BASE, layers=12)
+_classifier = partial(_encoder, model_class="XLNetForSequenceClassification")
+_xlnet_lm = partial(_encoder, model_class="XLNetLMHeadModel")
 WORKLOADS = {
-    "xl-eval": Workload(
-        "Transformer-XL large, evaluation, segment 128, memory 1600",
-        6,
-        _LM,
-        "inference",
-        {},
-        18,
-        lambda _: words(1, 128),
-        True,
+    "xl-eval": _transfo_xl(
+        "Transformer-XL large, evaluation, segment 128, memory 1600", 6, "inference",
+        lambda _: words(1, 128, count=4), carries_memory=True,
     ),
-    "xl-generate": Workload(
-        "Transformer-XL large, generation, per token", 25, _LM, "generation", {}, 18, lambda _: words(1, 8)
+    "xl-generate": _transfo_xl("Transformer-XL large, generation, per token", 25, "generation", lambda _: words(1, 8)),
+    "xl-train": _transfo_xl(
+        "Transformer-XL base, training step, 4 x 150", 2, "training",
+        lambda _: words(4, 150), config=TRANSFO_XL_BASE, layers=16, carries_memory=True,
     ),
-    "xl-train": Workload(
-        "Transformer-XL base, training step, 4 x 150",
-        2,
-        _LM,
-        "training",
-        TRANSFO_XL_BASE,
-        16,
-        lambda _: words(4, 150),
-        True,
+    "8x128": _encoder(
+        "XLNet-base inference, 8 x 128", 2.3, "inference", lambda _: pairs(8, 128), also=("bfloat16", "int8"),
     ),
-    "8x128": Workload(
-        "XLNet-base inference, 8 x 128",
-        2.3,
-        "XLNetModel",
-        "inference",
-        XLNET_BASE,
-        4,
-        lambda _: pairs(8, 128),
-        also=("bfloat16", "int8"),
+    "2x512": _encoder("XLNet-base inference, 2 x 512", 3.3, "inference", lambda _: pairs(2, 512)),
+    "mrpc": _classifier(
+        "XLNet-base classification, MRPC batch of 32", 3, "inference", lambda data: mrpc(data, 2, False),
     ),
-    "2x512": Workload(
-        "XLNet-base inference, 2 x 512", 3.3, "XLNetModel", "inference", XLNET_BASE, 4, lambda _: pairs(2, 512)
+    "mrpc-train": _classifier(
+        "XLNet-base fine-tuning step, MRPC batch of 32", 2.5, "training", lambda data: mrpc(data, 1, True),
     ),
-    "mrpc": Workload(
-        "XLNet-base classification, 2 MRPC batches of 32",
-        3,
-        _CLASSIFIER,
-        "inference",
-        XLNET_BASE,
-        4,
-        lambda data: mrpc(data, 2, False),
+    "2x512-train": _classifier("XLNet-base fine-tuning step, 2 x 512", 2.5, "training", lambda _: pairs(2, 512, True)),
+    "pretrain": _xlnet_lm(
+        "XLNet-base pretraining step, 2 x 512, memory 384, 85 targets", 2.5, "training",
+        pretraining, config=_PRETRAINING, layers=6, carries_memory=True,
     ),
-    "mrpc-train": Workload(
-        "XLNet-base fine-tuning step, an MRPC batch of 32",
-        2.5,
-        _CLASSIFIER,
-        "training",
-        XLNET_BASE,
-        4,
-        lambda data: mrpc(data, 1, True),
+    "generate": _xlnet_lm(
+        "XLNet-base generation after 512 tokens, per token", 10, "generation", lambda _: pairs(1, 512),
     ),
-    "2x512-train": Workload(
-        "XLNet-base fine-tuning step, 2 x 512",
-        2.5,
-        _CLASSIFIER,
-        "training",
-        XLNET_BASE,
-        4,
-        lambda _: pairs(2, 512, True),
-    ),
-    "pretrain": Workload(
-        "XLNet-base pretraining step, 2 x 512, memory 384, 85 targets",
-        2.5,
-        "XLNetLMHeadModel",
-        "training",
-        _PRETRAINING,
-        4,
-        pretraining,
-        True,
-    ),
-    "generate": Workload(
-        "XLNet-base generation after 512 tokens, per token",
-        10,
-        "XLNetLMHeadModel",
-        "generation",
-        XLNET_BASE,
-        4,
-        lambda _: pairs(1, 512),
-    ),
-    "4096": Workload(
-        "XLNet-base inference, 1 x 4,096 (the target is for memory)",
-        10,
-        "XLNetModel",
-        "inference",
-        XLNET_BASE,
-        2,
-        lambda _: pairs(1, 4096),
-    ),
-}
+    "4096": _encoder("XLNet-base inference, 1 x 4,096", None, "inference", lambda _: pairs(1, 4096), layers=2),
+}  # fmt: skip
