@@ -10,7 +10,7 @@ demo: $(VENV)/base-installed
 	$(BIN)/transformers-xl demo
 
 test: $(VENV)/test-installed
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/test-installed
 	$(BIN)/ruff check .

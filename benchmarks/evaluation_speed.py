@@ -11,6 +11,8 @@ import transformers_xl as xl
 
 PAPER = {800: 363, 1800: 773, 2800: 1409, 3800: 1874}
 SEGMENT = 128
+SMALL = {"n_layer": 4, "d_model": 512, "d_inner": 2048}
+FULL = {"n_layer": 24, "d_model": 1024, "d_head": 128, "d_inner": 3072}
 
 
 def timed(model: Any, length: int, **options: Any) -> tuple[float, Any]:
@@ -23,11 +25,7 @@ def timed(model: Any, length: int, **options: Any) -> tuple[float, Any]:
 @torch.no_grad()
 def main() -> None:
     arguments = parser(__doc__).parse_args()
-    size = (
-        {"n_layer": 24, "d_model": 1024, "d_head": 128, "d_inner": 3072}
-        if arguments.full
-        else {"n_layer": 4, "d_model": 512, "d_inner": 2048}
-    )
+    size = FULL if arguments.full else SMALL
     config = xl.TransfoXLConfig(vocab_size=256, div_val=1, n_head=8, d_embed=size["d_model"], same_length=False, **size)
     model, results = xl.TransfoXLLMHeadModel(config).to(DEVICE).eval(), {"size": size}
     for length, published in PAPER.items():

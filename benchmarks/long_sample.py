@@ -16,10 +16,8 @@ def main() -> None:
     options.add_argument("--prompt", default="the company said")
     arguments = options.parse_args()
     count = 20_000 if arguments.full else 4000
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(arguments.model),
-        AutoModelForCausalLM.from_pretrained(arguments.model),
-    )
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model)
     clock = TokenClock()
     torch.manual_seed(0)
     output = model.to(DEVICE).generate(
@@ -31,9 +29,8 @@ def main() -> None:
         suppress_tokens=[tokenizer.unk_token_id],
         logits_processor=LogitsProcessorList([clock]),
     )
-    milliseconds = (
-        1000 * torch.tensor(clock.times, dtype=torch.float64).diff().view(-1, GROUP_SIZE).median(dim=1).values
-    )
+    seconds = torch.tensor(clock.times, dtype=torch.float64).diff()
+    milliseconds = 1000 * seconds.view(-1, GROUP_SIZE).median(dim=1).values
     figure, (panel,) = panels(1)
     panel.plot(range(GROUP_SIZE, count + 1, GROUP_SIZE), milliseconds)
     panel.set(

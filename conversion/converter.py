@@ -16,6 +16,7 @@ from .checkpoint import Checkpoint, ConversionError, Converted, Settings
 from .sources import Source, open_source
 from .tensor_bundle import read_bundle
 from .torch_file import read_torch_file
+from .transformers_folder import read_folder, read_json
 from .vocabularies import find_tokenizer
 from .writing import check_destination, checked_weights, nearest_folder, staged
 
@@ -77,9 +78,8 @@ def convert(
             tokenizer.save_pretrained(folder)
         origin = f"Converted from {ORIGINS[found.kind]}."
         assumed = {f"{name} (assumed)": value for name, value in settings.assumed.items()}
-        model_card(config, str(dest), origin, settings=assumed, has_tokenizer=tokenizer is not None).save(
-            folder / "README.md"
-        )
+        card = model_card(config, str(dest), origin, settings=assumed, has_tokenizer=tokenizer is not None)
+        card.save(folder / "README.md")
     return {
         "source": ORIGINS[found.kind],
         "architecture": config.architectures[0],
@@ -100,7 +100,7 @@ def _read(source: Source, settings: Settings) -> tuple[Converted, int, int]:
     if pickled is not None:
         tensors = pickled.tensors
     else:
-        tensors = (read_bundle if source.kind == "tensorflow" else transfo_xl_pytorch.read_folder)(source.path)
+        tensors = (read_bundle if source.kind == "tensorflow" else read_folder)(source.path)
 
     with tqdm(total=len(tensors), desc="Converting", unit=" tensors", leave=False) as progress:
         checkpoint = Checkpoint(tensors, progress.update)
@@ -112,9 +112,7 @@ def _read(source: Source, settings: Settings) -> tuple[Converted, int, int]:
             converted = transfo_xl_tensorflow.from_tensorflow(checkpoint, settings)
         elif f"{xlnet_tensorflow.BODY}/r_w_bias" in checkpoint:
             stated = source.beside("xlnet_config.json")
-            converted = xlnet_tensorflow.from_tensorflow(
-                checkpoint, transfo_xl_pytorch.read_json(stated) if stated else {}, settings
-            )
+            converted = xlnet_tensorflow.from_tensorflow(checkpoint, read_json(stated) if stated else {}, settings)
         else:
             raise ConversionError(
                 f"This is neither Transformer-XL nor XLNet: it has tensors such as {sorted(tensors)[:3]}."

@@ -51,9 +51,8 @@ def read_torch_file(path: Path) -> TorchFile:
             raise ConversionError(f"{path.name} declares {declared:,} bytes, and the limit is {MAX_BYTES:,}.")
         if declared > path.stat().st_size:
             raise ConversionError(f"{path.name} is truncated or corrupt: it declares more data than it holds.")
-        fetch = (
-            _from_archive(path) if isinstance(reader.file, zipfile.ZipExtFile) else _from_tail(path, reader, storages)
-        )
+        is_archive = isinstance(reader.file, zipfile.ZipExtFile)
+        fetch = _from_archive(path) if is_archive else _from_tail(path, reader, storages)
 
     found = TorchFile({}, {})
     for count, (name, value) in enumerate(_walk(root, "", 0)):

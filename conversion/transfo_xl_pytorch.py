@@ -1,21 +1,18 @@
 """The weight maps for the authors' `model.pt` and for transformers 4's folders, which nearly agree with ours."""
 
-import json
 import re
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..modeling.configuration_transfo_xl import TransfoXLConfig
 from ..modeling.heads_transfo_xl import TransfoXLForSequenceClassification, TransfoXLLMHeadModel
 from ..modeling.modeling_transfo_xl import TransfoXLModel
-from .checkpoint import Checkpoint, ConversionError, Converted, Settings, StoredTensor
-from .torch_file import read_torch_file
+from .checkpoint import Checkpoint, ConversionError, Converted, Settings
 from .transfo_xl_tensorflow import LENGTHS
+from .transformers_folder import read_json
 
 _LAYER_BIAS = re.compile(r"layers\.\d+\.dec_attn\.(r_[wr]_bias)$")
 
@@ -64,45 +61,6 @@ def from_authors(checkpoint: Checkpoint, modules: dict[str, dict[Any, Any]], set
     for name in {"crit.cluster_weight", "crit.cluster_bias"} & weights.keys():
         weights[name] = weights[name].flip(0)  # That code counts the tails from the end of the head.
     return Converted(TransfoXLLMHeadModel, config, weights)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ConversionError(f"{path.name} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ConversionError(f"{path.name} does not hold a JSON object.")
-    return content
-
-
-def read_folder(folder: Path) -> dict[str, StoredTensor]:
-    """The tensors of a transformers folder, sharded or not."""
-    model_type = read_json(folder / "config.json").get("model_type", "transfo-xl")
-    if model_type != "transfo-xl":
-        advice = "It needs no conversion" if model_type == "xlnet" else "Only Transformer-XL folders are converted"
-        raise ConversionError(f"{folder} is a transformers folder of the type {model_type!r}. {advice}.")
-    name = "model.safetensors" if any(folder.glob("model*.safetensors")) else "pytorch_model.bin"
-    index, files = folder / f"{name}.index.json", {name}
-    if index.is_file() and not (folder / name).is_file():
-        files = {Path(str(file)).name for file in read_json(index).get("weight_map", {}).values()}
-    tensors: dict[str, StoredTensor] = {}
-    for file in sorted(files):
-        if not (folder / file).is_file():
-            raise ConversionError(f"The weights file or shard {file} is missing from {folder}.")
-        tensors |= read_torch_file(folder / file).tensors if file.endswith(".bin") else _safetensors(folder / file)
-    return tensors
-
-
-def _safetensors(path: Path) -> dict[str, StoredTensor]:
-    try:
-        file: Any = safe_open(path, "pt")
-    except SafetensorError as error:
-        raise ConversionError(f"{path.name} is truncated or corrupt: {error}") from None
-    names = file.keys()
-    return {
-        name: StoredTensor(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name)) for name in names
-    }
 
 
 def from_transformers(checkpoint: Checkpoint, folder: Path, settings: Settings) -> Converted:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..modeling.configuration_xlnet import XLNetConfig
-from ..modeling.heads_xlnet import XLNetForMultipleChoice, XLNetForSequenceClassification, XLNetLMHeadModel
+from ..modeling.heads_xlnet import XLNetForMultipleChoice, XLNetForSequenceClassification
+from ..modeling.heads_xlnet_lm import XLNetLMHeadModel
 from ..modeling.heads_xlnet_qa import XLNetForQuestionAnswering
 from ..modeling.modeling_xlnet import XLNetModel
 from ..modeling.xlnet_format import PROJECTIONS, to_linear

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from .checks import IGNORE_INDEX
 from .configuration_transfo_xl import TransfoXLConfig
 from .losses import precise
-from .processor import is_tracing, linear, project, project_parts
+from .processor import linear, project, project_parts
+from .tracing import is_tracing
 
 
 def _table_shapes(config: TransfoXLConfig) -> list[tuple[int, int]]:

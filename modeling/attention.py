@@ -81,10 +81,8 @@ def score_terms(queries: Tensor, keys: Keys, scope: Scope) -> dict[str, Tensor]:
     # Yang et al., section 2.5.
     in_other = scope.in_other_segment(*everything)
     if in_other is not None and keys.segments is not None and keys.segment_bias is not None:
-        same, other = torch.einsum("bhqd,shd->sbhq", biased(queries, keys.segment_bias), keys.segments)[
-            ..., None
-        ].unbind()
-        terms["segment"] = torch.where(in_other[:, None], other, same)
+        same, other = torch.einsum("bhqd,shd->sbhq", biased(queries, keys.segment_bias), keys.segments).unbind()
+        terms["segment"] = torch.where(in_other[:, None], other[..., None], same[..., None])
     return terms
 
 

@@ -57,12 +57,15 @@ def _load_keys(inputs, sizes, head, first, D: tl.constexpr, WIDTH: tl.constexpr,
 
 
 @triton.jit
-def _window(sizes, head, first_query, first_key, D: tl.constexpr, BLOCK: tl.constexpr):
-    """The offset of this head's position keys, and the rows of them that a tile needs."""
+def _load_window(
+    inputs, sizes, head, first_query, first_key, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    """The position keys that a tile needs, with the offset of this head's and the rows among them."""
     heads, query_len, key_len, distance_len, far, rows_per_direction = sizes
     offset = (head // heads // rows_per_direction * heads + head % heads) * distance_len * D
     farthest = key_len - query_len + first_query + BLOCK - 1 - first_key
-    return offset, far - farthest + tl.arange(0, 2 * BLOCK)
+    rows = far - farthest + tl.arange(0, 2 * BLOCK)
+    return _load_rows(inputs[5] + offset, rows, distance_len, D, WIDTH), offset, rows
 
 
 @triton.jit
@@ -133,8 +136,7 @@ def forward_kernel(
     start, stop = _key_range(masks, sizes, head, first_query, FLAGS, BLOCK)
     for first_key in range(start, stop, BLOCK):
         keys, values = _load_keys(inputs, sizes, head, first_key, D, WIDTH, BLOCK)
-        offset, distances = _window(sizes, head, first_query, first_key, D, BLOCK)
-        window = _load_rows(inputs[5] + offset, distances, sizes[3], D, WIDTH)
+        window = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)[0]
         scores, _ = _scores(queries, keys, window, masks, sizes, head, first_query, first_key, FLAGS, BLOCK)
         # The running softmax of Milakov and Gimelshein (2018).
         new_highest = tl.maximum(highest, tl.max(scores, 1))
@@ -174,8 +176,7 @@ def query_gradients_kernel(
     start, stop = _key_range(masks, sizes, head, first_query, FLAGS, BLOCK)
     for first_key in range(start, stop, BLOCK):
         keys, values = _load_keys(inputs, sizes, head, first_key, D, WIDTH, BLOCK)
-        offset, distances = _window(sizes, head, first_query, first_key, D, BLOCK)
-        window = _load_rows(inputs[5] + offset, distances, sizes[3], D, WIDTH)
+        window, offset, distances = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)
         scores, in_other = _scores(queries, keys, window, masks, sizes, head, first_query, first_key, FLAGS, BLOCK)
         d_weights = _dot(d_output, tl.trans(values))
         d_weights = _dropped(d_weights, masks, sizes, head, first_query, first_key, dropout, FLAGS, BLOCK)
@@ -212,8 +213,7 @@ def key_gradients_kernel(
     for first_query in range(start, stop, BLOCK):
         queries = _load_queries(inputs, sizes, head, first_query, D, WIDTH, BLOCK)
         d_output, log_sums, products = _load_upstream(upstream, sizes, head, first_query, D, WIDTH, BLOCK)
-        offset, distances = _window(sizes, head, first_query, first_key, D, BLOCK)
-        window = _load_rows(inputs[5] + offset, distances, sizes[3], D, WIDTH)
+        window = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)[0]
         scores, _ = _scores(queries, keys, window, masks, sizes, head, first_query, first_key, FLAGS, BLOCK)
         weights = tl.exp(scores - log_sums[:, None])
         kept = _dropped(weights, masks, sizes, head, first_query, first_key, dropout, FLAGS, BLOCK)

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from .attention import Keys, biased, pick_distances, scores_by_distance, segment_step
 from .masks import BlockMasks, Scope
 from .positions import shift_to_keys
-from .processor import block_shape, drop, is_tracing
+from .processor import block_shape, drop
+from .tracing import is_tracing
 
 MAX_SHARED_MASK = 2**22
 """Up to this many mask entries (B x Q x K), the layers share their expanded masks."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from .memory import Memory
-from .processor import is_tracing
+from .tracing import is_tracing
 
 IGNORE_INDEX = -100
 

@@ -5,7 +5,10 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 NO_LENGTH_LIMIT = 2**20
-"""Relative positions set no limit. Callers add to this number and pass it to tokenizers, so it must be a usable one."""
+"""Relative positions set no limit. Callers add to this number and pass it to tokenizers, so it must be a usable one.
+
+The tokenizers repeat it, since they ship to the Hub without this folder.
+"""
 
 
 class RecurrentConfig(PreTrainedConfig):

@@ -52,7 +52,8 @@ class Launch:
             for mask, dtype in zip(given, dtypes, strict=True)
         )
         # In the order of the kernels' flags.
-        features = (scope.causal, *(given[index] is not None for index in (3, 0, 1, 2)), scope.sees_self, dropout > 0)
+        optional = (reach, scope.key_mask, scope.perm_mask, scope.segments)
+        features = (scope.causal, *(mask is not None for mask in optional), scope.sees_self, dropout > 0)
         width = max(MIN_TILE, 1 << (head_width - 1).bit_length())
         # A tile's keys, values and window must fit an A100's shared memory.
         block = 64 if width * queries.element_size() <= 128 else 32
@@ -63,9 +64,8 @@ class Launch:
             "BLOCK": block,
         }
         directions, _, distance_len, _ = keys.positions.shape
-        return cls(
-            masks, (heads, query_len, scope.key_len, distance_len, keys.far, batch // directions), dropout, constants
-        )
+        sizes = heads, query_len, scope.key_len, distance_len, keys.far, batch // directions
+        return cls(masks, sizes, dropout, constants)
 
     def run(self, kernel: Any, tiled: Tensor, inputs: tuple[Tensor, ...], *others: Any) -> None:
         """Start one program for each head and each tile of `tiled` [B, H, length, D]."""

@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.utils.generic import ModelOutput
 
-from .memory import Memory, padding_first, take_positions
+from .memory import Memory
+from .padding import padding_first, take_positions
 
 
 class MemoryGenerationMixin(GenerationMixin):
@@ -84,3 +85,9 @@ def keep_positions(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:
     if isinstance(logits_to_keep, Tensor):
         return hidden[:, logits_to_keep]
     return hidden[:, -logits_to_keep:] if logits_to_keep else hidden
+
+
+def continuation(tokenizer: Any, ids: list[int], prompt_len: int, **options: Any) -> str:
+    """The text that the tokens after the prompt add. Decoded alone, they would lose the space before them."""
+    prompt, whole = (str(tokenizer.decode(part, **options)) for part in (ids[:prompt_len], ids))
+    return whole[len(prompt) :] if whole.startswith(prompt) else str(tokenizer.decode(ids[prompt_len:], **options))

@@ -12,10 +12,10 @@ from .checks import IGNORE_INDEX, check_ids, check_shape, check_tokens, padding_
 from .configuration_transfo_xl import TransfoXLConfig
 from .generation import MemoryGenerationMixin, keep_positions
 from .long_documents import classify_in_segments, needs_segments
-from .losses import classification_loss, mean_loss
+from .losses import classification_loss, mean_loss, only_where
 from .modeling_transfo_xl import TransfoXLModel, TransfoXLPreTrainedModel
 from .outputs import LanguageModelOutput, LogitsOutput, honours_return_dict
-from .pooling import last_token
+from .padding import last_token
 
 LARGE_VOCABULARY = 2**16
 
@@ -122,11 +122,10 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
         check_shape(name, targets, *hidden.shape[:2])
         check_ids(name, targets, size, f"the vocabulary has {size} tokens", IGNORE_INDEX)
         targets = targets.to(hidden.device, torch.long)
-        padding = None if attention_mask is None else attention_mask.to(hidden.device) == 0
+        real = padding_mask(attention_mask, None, *hidden.shape[:2])
         if shift_labels is None:
-            targets = targets if padding is None else targets.masked_fill(padding, IGNORE_INDEX)
-            targets = F.pad(targets, (0, 1), value=IGNORE_INDEX)[:, 1:]
-        return targets if padding is None else targets.masked_fill(padding, IGNORE_INDEX)
+            targets = F.pad(only_where(real, targets), (0, 1), value=IGNORE_INDEX)[:, 1:]
+        return only_where(real, targets)
 
 
 class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):

@@ -1,103 +1,16 @@
-"""XLNet's language-model and classification heads. `XLNetModel.forward` describes the arguments that they share."""
+"""XLNet's classification heads. `XLNetModel.forward` describes the arguments that they share."""
 
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from .checks import IGNORE_INDEX, check_tokens, padding_mask
+from .checks import check_tokens, padding_mask
 from .configuration_xlnet import XLNetConfig
-from .generation import MemoryGenerationMixin, keep_positions
 from .long_documents import classify_in_segments, needs_segments
-from .losses import classification_loss, label_losses, mean_loss, one_per_row
+from .losses import classification_loss, label_losses, mean_loss, one_per_row, only_where
 from .modeling_xlnet import XLNetModel, XLNetPreTrainedModel
-from .outputs import BaseOutput, LanguageModelOutput, LogitsOutput, honours_return_dict
+from .outputs import BaseOutput, LogitsOutput, honours_return_dict
 from .pooling import SequenceSummary
-from .processor import is_tracing, project
-
-
-class XLNetLMHeadModel(XLNetPreTrainedModel, MemoryGenerationMixin):
-    """XLNet as a permutation language model.
-
-    It generates in one factorization order: the prompt's tokens see each other, and each new token sees what
-    is before it.
-    """
-
-    _tied_weights_keys = {"lm_loss.weight": "transformer.word_embedding.weight"}
-    accepts_loss_kwargs = True
-
-    def __init__(self, config: XLNetConfig) -> None:
-        super().__init__(config)
-        self.transformer = XLNetModel(config)
-        self.lm_loss: nn.Module = nn.Linear(config.d_model, config.vocab_size)
-        self.post_init()
-
-    def get_output_embeddings(self) -> nn.Module:
-        return self.lm_loss
-
-    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
-        self.lm_loss = new_embeddings
-
-    def _next_token_inputs(self, tokens: Tensor) -> dict[str, Any]:
-        after_input = torch.full((tokens.shape[0], 1), tokens.shape[1], device=tokens.device)
-        memory = {"use_mems": True, "mem_len": self.config.mem_len or -1, "reuse_len": 0}
-        return {"target_positions": after_input, "bi_data": False, **memory}
-
-    @honours_return_dict
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        mems: Sequence[Tensor] | None = None,
-        perm_mask: Tensor | None = None,
-        target_mapping: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
-        input_mask: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        labels: Tensor | None = None,
-        use_mems: bool | None = None,
-        output_attentions: bool | None = None,
-        output_hidden_states: bool | None = None,
-        return_dict: bool | None = None,
-        logits_to_keep: int | Tensor = 0,
-        *,
-        use_cache: bool | None = None,
-        mem_len: int | None = None,
-        target_positions: Tensor | None = None,
-        input_q: Tensor | None = None,
-        reuse_len: int | None = None,
-        bi_data: bool | None = None,
-        num_items_in_batch: Tensor | int | None = None,
-    ) -> LanguageModelOutput:
-        """Predict the targets. `labels` [B, P] are their tokens, unshifted, or -100."""
-        base = self.transformer(
-            input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds,
-            use_mems, output_attentions, output_hidden_states, return_dict=True, use_cache=use_cache, mem_len=mem_len,
-            target_positions=target_positions, input_q=input_q, reuse_len=reuse_len, bi_data=bi_data,
-        )  # fmt: skip
-        logits = project(self.lm_loss, keep_positions(base.last_hidden_state, logits_to_keep))
-        if labels is None:
-            return LanguageModelOutput(logits=logits, **base.extras())
-        if target_mapping is not None:
-            leaks = perm_mask is None
-            labels = _ignoring(labels, ~target_mapping.bool().any(dim=-1))
-        elif target_positions is not None:
-            leaks = perm_mask is None and not is_tracing() and bool((target_positions < _length(input_ids)).any())
-            labels = _ignoring(labels, target_positions < 0)
-        else:
-            leaks = (input_q is None or perm_mask is None) and _copies_input(labels, input_ids)
-            labels = _ignoring(labels, _padding(attention_mask, input_mask))
-        if leaks and not is_tracing():
-            warnings.warn(
-                "XLNet can see the tokens that it is asked to predict, so this loss means nothing. Pass a perm_mask "
-                "and a target_mapping for a factorization order, as PermutationCollator does.",
-                stacklevel=2,
-            )
-        losses = label_losses(logits, labels)
-        loss = mean_loss(losses, labels, num_items_in_batch)
-        return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **base.extras())
 
 
 class XLNetForSequenceClassification(XLNetPreTrainedModel):
@@ -235,7 +148,7 @@ class XLNetForTokenClassification(XLNetPreTrainedModel):
         )  # fmt: skip
         logits, loss = self.classifier(base.last_hidden_state), None
         if labels is not None:
-            labels = _ignoring(labels, _padding(attention_mask, input_mask))
+            labels = only_where(padding_mask(attention_mask, input_mask, *base.last_hidden_state.shape[:2]), labels)
             loss = mean_loss(label_losses(logits, labels), labels, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **base.extras())
 
@@ -267,25 +180,3 @@ def _summarise(
     )  # fmt: skip
     reads_all_tokens = pooled is None and target_mapping is None
     return model.sequence_summary(base.last_hidden_state, mask if reads_all_tokens else None), base
-
-
-def _padding(attention_mask: Tensor | None, input_mask: Tensor | None) -> Tensor | None:
-    return input_mask != 0 if input_mask is not None else None if attention_mask is None else attention_mask == 0
-
-
-def _ignoring(labels: Tensor, ignored: Tensor | None) -> Tensor:
-    """A copy of `labels` without the ignored ones. A wrong shape is left for the loss to report."""
-    if ignored is None or ignored.shape != labels.shape:
-        return labels
-    return labels.masked_fill(ignored.to(labels.device), IGNORE_INDEX)
-
-
-def _length(input_ids: Tensor | None) -> int:
-    return 0 if input_ids is None else input_ids.shape[1]
-
-
-def _copies_input(labels: Tensor, input_ids: Tensor | None) -> bool:
-    if is_tracing() or input_ids is None or labels.shape != input_ids.shape:
-        return False
-    counted = labels != IGNORE_INDEX
-    return bool(counted.any() and (labels == input_ids)[counted].all())

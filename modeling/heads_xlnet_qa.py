@@ -10,10 +10,9 @@ from .checks import check_shape, padding_mask
 from .configuration_xlnet import XLNetConfig
 from .layers import mark_used
 from .losses import one_per_row, precise, span_loss
-from .memory import take_positions
 from .modeling_xlnet import XLNetModel, XLNetPreTrainedModel
 from .outputs import BeamSpanOutput, SpanOutput, honours_return_dict
-from .pooling import last_token
+from .padding import last_token, take_positions
 from .processor import project
 
 IMPOSSIBLE = -1e30
@@ -172,9 +171,8 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel):
             else:
                 start = expected_start if getattr(self.config, "soft_answer_start", False) else true_start[:, 0]
                 no_answer = precise(self.answer_class(start, cls_state))
-                loss = (
-                    loss + F.binary_cross_entropy_with_logits(no_answer, one_per_row(is_impossible).to(no_answer)) / 2
-                )
+                truth = one_per_row(is_impossible).to(no_answer)
+                loss = loss + F.binary_cross_entropy_with_logits(no_answer, truth) / 2
             if self.training:
                 return BeamSpanOutput(loss=loss, **base.extras())
 

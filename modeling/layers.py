@@ -10,29 +10,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from .attention import Keys
 from .masks import Scope
 from .memory import LayerMemory
-from .processor import is_tracing
+from .padding import Packing
+from .tracing import is_tracing
 from .track import Track
 
 Core = Callable[[Tensor, Keys, Scope, float], tuple[Tensor, Tensor | None]]
-
-
-@dataclass(frozen=True)
-class Packing:
-    """Where the real tokens of a padded batch are, so that the dense layers can skip the rest."""
-
-    real: Tensor
-    """[N] indices into the flattened batch."""
-    batch: int
-    length: int
-
-    def pack(self, padded: Tensor) -> Tensor:
-        """[B, T, ...] -> [N, ...]"""
-        return padded.flatten(0, 1).index_select(0, self.real.to(padded.device))
-
-    def unpack(self, packed: Tensor) -> Tensor:
-        """[N, C] -> [B, T, C], with zeros for padding."""
-        padded = packed.new_zeros(self.batch * self.length, packed.shape[-1])
-        return padded.index_copy_(0, self.real.to(packed.device), packed).view(self.batch, self.length, -1)
 
 
 @dataclass(frozen=True)
@@ -46,18 +28,19 @@ class LayerPlan:
     core: Core
     content: Scope
     query: Scope | None
-    position_keys: Tensor | None
-    """[G, H, R, D] if they are cached."""
     encodings: Tensor | None
-    """[G, R, C] the sinusoids to make them from, if not."""
+    """[G, R, C] the sinusoids of the distances from `far` downwards, unless `position_keys` are cached."""
     far: int
     caches: bool
     """Whether to hand back the keys and values for the next segment."""
+    position_keys: Tensor | None = None
+    """[G, H, R, D]"""
     updates_content: bool = True
     """False in a last layer of which only the query rows are read."""
     packing: Packing | None = None
     shared_biases: tuple[Tensor, Tensor] | None = None
     head_mask: Tensor | None = None
+    """[H]"""
 
     def content_rows(self, hidden: Tensor) -> Tensor:
         return hidden if self.query is None else hidden[:, : self.content.segment_len]

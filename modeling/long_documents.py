@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from .losses import classification_loss
-from .memory import padding_first
 from .outputs import LogitsOutput
+from .padding import padding_first
 
 
 def needs_segments(config: PreTrainedConfig, length: int) -> bool:

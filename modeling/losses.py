@@ -27,6 +27,13 @@ def label_losses(logits: Tensor, labels: Tensor, name: str = "labels") -> Tensor
     return F.cross_entropy(precise(logits).flatten(0, -2), flat_labels, reduction="none").view(labels.shape)
 
 
+def only_where(counted: Tensor | None, labels: Tensor) -> Tensor:
+    """A copy of `labels` in which the others are ignored. A wrong shape is left for the loss to report."""
+    if counted is None or counted.shape != labels.shape:
+        return labels
+    return labels.masked_fill(~counted.to(labels.device), IGNORE_INDEX)
+
+
 def one_per_row(values: Tensor) -> Tensor:
     """Accept [B, 1] for [B]."""
     return values[:, 0] if values.dim() == 2 and values.shape[1] == 1 else values

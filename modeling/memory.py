@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .processor import is_tracing
 from .stamp import WeightStamp
 from .track import Track
 
@@ -111,47 +110,6 @@ class Memory(Sequence[Tensor]):
             layer if fresh and layer.states.is_untouched else replace(layer, keys=None, values=None)
             for layer in self._layers
         ]
-
-
-@dataclass(frozen=True)
-class Retention:
-    """Which of the K slots of memory and segment become the next memory."""
-
-    start: int
-    stop: int
-    slots: Tensor | None
-    """[B, M] the slots of each row, if padding makes the rows differ."""
-    mask: Tensor | None
-
-    @classmethod
-    def plan(cls, stop: int, mem_len: int | None, key_mask: Tensor | None) -> "Retention":
-        """Keep each row's last `mem_len` real tokens before slot `stop`, with any padding on their left."""
-        start = 0 if mem_len is None else torch.sym_max(0, stop - mem_len)
-        if key_mask is None:
-            return cls(start, stop, None, None)
-        real = key_mask[:, :stop]
-        if not is_tracing() and not (real[:, :-1] > real[:, 1:]).any():
-            return cls(start, stop, None, real[:, start:])
-        slots = padding_first(real)[:, start:]
-        return cls(start, stop, slots, real.gather(1, slots))
-
-    def apply(self, layer: LayerMemory) -> LayerMemory:
-        slots = self.slots
-        if slots is None:
-            return layer.narrowed(self.start, self.stop)
-        return layer.rearranged(lambda tensor: take_positions(tensor, slots))
-
-
-def padding_first(mask: Tensor) -> Tensor:
-    """The positions [B, T] that move each row's padding to its left and keep the order of the rest."""
-    length = mask.shape[1]
-    return (mask.long() * length + torch.arange(length, device=mask.device)).argsort(dim=1)
-
-
-def take_positions(tensor: Tensor, positions: Tensor) -> Tensor:
-    """Pick positions [B, P] from each row of [B, T, ...]."""
-    rows = torch.arange(tensor.shape[0], device=tensor.device)
-    return tensor[rows[:, None], positions.to(tensor.device)]
 
 
 def _flatten(memory: Memory) -> tuple[list[Tensor], bool]:

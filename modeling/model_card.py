@@ -69,13 +69,12 @@ def model_card(
     measured = [
         EvalResult(pipeline_tag, dataset or "custom", dataset_name, metric, value) for metric, value in numbers.items()
     ]
+    base_is_on_hub = base_model and _HUB_ID.fullmatch(base_model) and not Path(base_model).exists()
     data = ModelCardData(
         library_name="transformers",
         pipeline_tag=pipeline_tag,
         tags=[config.model_type, *([f"arxiv:{paper}"] if paper else [])],
-        base_model=base_model
-        if base_model and _HUB_ID.fullmatch(base_model) and not Path(base_model).exists()
-        else None,
+        base_model=base_model if base_is_on_hub else None,
         datasets=[dataset] if dataset and _HUB_ID.fullmatch(dataset) else None,
         model_name=name if measured else None,
         eval_results=measured or None,

@@ -18,9 +18,10 @@ from .masks import Scope
 from .outputs import BaseOutput, honours_return_dict
 from .pooling import AttentionPooling
 from .pretrained import ConfigField, RecurrentPreTrainedModel
-from .processor import Dropout, is_tracing, project
+from .processor import Dropout, project
 from .scopes import scope_over, within_memory_length
 from .stack import RecurrentStack, Segment
+from .tracing import is_tracing
 from .xlnet_format import accept_stock_tensors, weight_converters
 
 

@@ -5,13 +5,8 @@ from torch import Tensor, nn
 from transformers.activations import get_activation
 
 from .configuration_xlnet import XLNetConfig
-from .memory import take_positions
+from .padding import last_token, take_positions
 from .processor import Dropout
-
-
-def last_token(mask: Tensor) -> Tensor:
-    """The position [B] of each row's last true entry."""
-    return (mask.long() * torch.arange(mask.shape[1], device=mask.device)).argmax(dim=1)
 
 
 class AttentionPooling(nn.Module):

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules import module as torch_module
 
+from .tracing import is_tracing
+
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _IS_AMD = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
 # PyTorch multiplies float32 matrices with MKL, which leaves an AMD processor's AVX-512 units idle and reads its
@@ -22,13 +24,6 @@ CPU_BLOCK_SCORES, GPU_BLOCK_SCORES = 2**21, 2**27
 """Scores per block of queries: few enough for a CPU's last cache, and enough to fill a GPU."""
 MIN_BLOCK, CPU_BLOCK = 32, 128
 DROPOUT_LEVELS = 2**16
-
-
-def is_tracing() -> bool:
-    """Whether a graph is being recorded, so that nothing may be cached or depend on a tensor's values."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-        return True
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def block_shape(queries: Tensor, key_len: int) -> tuple[int, int]:
@@ -66,7 +61,7 @@ def project_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) -> l
         return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
     assert isinstance(layer, nn.Linear)
     if torch.is_grad_enabled() and all(_is_large_float32_product(rows, layer.weight) for rows in inputs):
-        return list(_LinearParts.apply(sizes, layer.weight, layer.bias, *inputs))
+        return list(_LinearParts.apply(sizes, layer.weight, layer.bias, *inputs))  # type: ignore[no-untyped-call]
     # One split joins the parts' gradients once, where each slice would fill a gradient of the whole size.
     return list(map(linear, inputs, layer.weight.split(sizes), layer.bias.split(sizes)))
 
@@ -78,7 +73,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if not inputs.numel():  # oneDNN refuses an empty matrix.
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
-        return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))
+        return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))  # type: ignore[no-untyped-call]
     if inputs.numel() <= STRIP * inputs.shape[-1] and weight.is_contiguous() and not len(weight) % STRIP:
         return _linear_in_strips(inputs, weight, bias)
     return _onednn_linear(inputs, weight, bias)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .masks import Scope
 from .memory import Memory
-from .processor import is_tracing
+from .tracing import is_tracing
 
 
 def scope_over(memory: Memory | None, hidden: Tensor, mask: Tensor | None, skip_padding: bool) -> Scope:

@@ -55,6 +55,8 @@ def score(
     """
     if not model.can_generate():
         raise ValueError(f"Scoring needs a language-model head, which {type(model).__name__} lacks.")
+    if batch_size < 1:
+        raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
     texts = [texts] if isinstance(texts, str) else list(texts)
     rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
     start = _start_token(model, tokenizer)

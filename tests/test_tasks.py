@@ -13,11 +13,14 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, TrainingArguments
 
 import transformers_xl as xl
+from transformers_xl.training import finetuning
 from transformers_xl.training.answering import AnsweringFormat
 from transformers_xl.training.formats import ClassificationFormat
-from transformers_xl.training.task_data import TaskData, label_names, with_label_ids
+from transformers_xl.training.labels import label_names, with_label_ids
+from transformers_xl.training.runs import training_arguments
+from transformers_xl.training.task_data import TaskData
 from transformers_xl.training.task_models import FORMATS
-from transformers_xl.training.task_runner import TaskTrainer
+from transformers_xl.training.task_trainer import TaskTrainer
 from transformers_xl.training.tasks import TASKS
 
 ROWS = {
@@ -232,6 +235,24 @@ def test_each_layer_learns_more_slowly_than_the_one_above(tmp_path):
     stack = model.transformer
     parts = [model.logits_proj, model.sequence_summary, *reversed(stack.layer), stack.word_embedding]
     assert [{rates[p] for p in part.parameters()} for part in parts] == [{1}, {1}, {1}, {0.5}, {0.25}, {0.125}]
+
+
+@pytest.mark.parametrize(
+    "given, picks_best",
+    [
+        ({}, True),
+        ({"eval_steps": 5}, True),
+        ({"eval_strategy": "steps", "eval_steps": 5}, True),
+        ({"eval_steps": 5, "save_steps": 5}, True),
+        ({"eval_steps": 5, "save_steps": 7}, False),
+        ({"save_steps": 5}, False),
+        ({"save_strategy": "no"}, False),
+        ({"eval_strategy": "no"}, False),
+    ],
+)
+def test_the_best_checkpoint_is_picked_if_all_are_evaluated(given, picks_best, tmp_path):
+    defaults = finetuning._defaults(TASKS["rte"], from_scratch=False) | finetuning._checkpointing(TASKS["rte"], given)
+    assert training_arguments(tmp_path, False, defaults, given).load_best_model_at_end == picks_best
 
 
 def test_the_best_checkpoint_is_kept_and_a_run_resumes_exactly(tmp_path, capsys):

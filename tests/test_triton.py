@@ -46,6 +46,9 @@ def test_compiles_ahead_of_time_with_every_feature(capability, monkeypatch):
     for launch, kernel, inputs, others in launches:
         constants = launch.constants | {"FLAGS": 127}
         types = [*map(signature, (inputs, launch.masks, launch.sizes, launch.dropout, *others)), *["constexpr"] * 4]
+        if capability == 90:  # On a card, Triton makes a constant of any size that is 1, as the batch's may be.
+            types[2] = (*types[2][:-1], "constexpr")
+            constants[2, len(launch.sizes) - 1] = 1
         source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_stages": 2})
         assert compiled.asm["cubin"] and "mma" in compiled.asm["ptx"] and compiled.metadata.shared <= A100_SHARED_MEMORY

@@ -10,7 +10,9 @@ from helpers import REFERENCE, cli_error, run_cli
 from pyarrow import parquet
 from transformers import AutoConfig
 
+from transformers_xl.training.readers import read_rows
 from transformers_xl.training.tables import read_table, write_table
+from transformers_xl.training.tasks import TASKS
 
 ROWS = [("NA", "007"), ("007", "NA"), ('He said "no", twice; café', "007"), ("two\nlines", "NA"), ("=1+1", "NA")]
 CLEAN = 'text,label\nNA,007\n007,NA\n"He said ""no"", twice; café",007\n"two\nlines",NA\n=1+1,NA\n'
@@ -97,6 +99,8 @@ def test_label_names_and_columns_come_back_from_predict(tmp_path, capsys):
     run_cli(capsys, *command, "--output-file", tmp_path / "out.csv")
     assert read_table(tmp_path / "out.csv", COLUMNS)[-1].values["text"] == "'=1+1"
     assert "--overwrite" in cli_error(capsys, *command, "--output-file", tmp_path / "out.csv")
+    run_cli(capsys, *command, "--output-dir", tmp_path)
+    assert "--overwrite" in cli_error(capsys, *command, "--output-dir", tmp_path)
 
 
 def test_regression_reads_decimal_commas_unless_they_are_ambiguous(tmp_path, capsys):
@@ -109,6 +113,22 @@ def test_regression_reads_decimal_commas_unless_they_are_ambiguous(tmp_path, cap
     assert "decimals or thousands" in cli_error(
         capsys, *finetune(tmp_path, "--overwrite-output-dir", task="regression")
     )
+
+
+@pytest.mark.parametrize(
+    "labels, footer, is_data",
+    [
+        ("1.5 2 4", "Total;7,5", False),
+        ("1 2 4", "Average:;2.33", False),
+        ("good bad good", "Count;3", False),
+        ("1 3 5", "average;3", True),
+        ("1.5 2 4", "total;1", True),
+        ("good bad good", "mean;bad", True),
+    ],
+)
+def test_a_spreadsheet_s_footer_is_no_example(labels, footer, is_data, tmp_path):
+    (tmp_path / "a.csv").write_text("text;label\n" + "".join(f"a text;{label}\n" for label in labels.split()) + footer)
+    assert len(read_rows(TASKS["regression"], tmp_path / "a.csv", labelled=True)) == 3 + is_data
 
 
 def test_no_cell_becomes_a_formula(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import transformers
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from .formats import Feature, Outputs, TaskFormat
@@ -45,10 +46,8 @@ class AnsweringFormat(TaskFormat):
             )
         questions = [example["question"].strip() for example in examples]
         shortened = [self._shortened(question, longest) for question in questions]
-        passages, passage_side = (
-            [example["context"] for example in examples],
-            int(self.model.config.model_type != "xlnet"),
-        )
+        passages = [example["context"] for example in examples]
+        passage_side = int(self.model.config.model_type != "xlnet")
         features, encoded = self._tokenize(
             *((shortened, passages) if passage_side else (passages, shortened)),
             truncation="only_second" if passage_side else "only_first",
@@ -57,9 +56,8 @@ class AnsweringFormat(TaskFormat):
         )
         windows: list[list[Feature]] = [[] for _ in examples]
         for feature, row, index in zip(features, encoded.encodings, encoded["overflow_to_sample_mapping"], strict=True):
-            feature |= _window(row, passage_side, self.tokenizer.cls_token_id) | {
-                "cut": shortened[index] != questions[index]
-            }
+            feature |= _window(row, passage_side, self.tokenizer.cls_token_id)
+            feature["cut"] = shortened[index] != questions[index]
             windows[index].append(feature | (_gold(feature, examples[index]) if "answers" in examples[index] else {}))
         return windows
 
@@ -75,9 +73,8 @@ class AnsweringFormat(TaskFormat):
         spans: dict[tuple[int, int], float] = {}
         doubts = []
         for feature, output in zip(features, outputs, strict=True):
-            found = list(
-                (_beam_spans if "cls_logits" in output else _independent_spans)(feature, output, self.max_answer_length)
-            )
+            search = _beam_spans if "cls_logits" in output else _independent_spans
+            found = list(search(feature, output, self.max_answer_length))
             for first, last, log_prob in found:
                 span = _trimmed(example["context"], feature["starts"][first], feature["stops"][last])
                 spans[span] = max(log_prob, spans.get(span, -math.inf))
@@ -107,9 +104,8 @@ class AnsweringFormat(TaskFormat):
         if self.task.name == "squad":
             return {name: scores[name] for name in ("exact", "f1")}
         # A sample without unanswerable questions has no search, but still needs a score to pick checkpoints by.
-        return {name: value for name, value in scores.items() if name != "total"} | {
-            "best_f1": scores.get("best_f1", scores["f1"])
-        }
+        scores.setdefault("best_f1", scores["f1"])
+        return {name: value for name, value in scores.items() if name != "total"}
 
 
 def no_answer(score: float) -> dict[str, Any]:
@@ -166,9 +162,7 @@ def _independent_spans(window: Feature, output: Outputs, longest: int) -> Iterat
     if not len(passage):
         return
     starts, ends = (log_probs[passage] for log_probs in _log_probs(window, output))
-    ends_by_length = np.lib.stride_tricks.sliding_window_view(
-        np.pad(ends, (0, longest - 1), constant_values=-np.inf), longest
-    )
+    ends_by_length = sliding_window_view(np.pad(ends, (0, longest - 1), constant_values=-np.inf), longest)
     scores = (starts[:, None] + ends_by_length).ravel()
     for index in np.argsort(-scores)[:SPANS_PER_WINDOW]:
         first, extra = divmod(int(index), longest)
@@ -182,10 +176,7 @@ def _beam_spans(window: Feature, output: Outputs, longest: int) -> Iterator[tupl
 
     ends_per_start = len(output["end_top_index"]) // len(output["start_top_index"])
     for beam, last in enumerate(output["end_top_index"].tolist()):
-        first = int(output["start_top_index"][beam // ends_per_start])
+        start_beam = beam // ends_per_start
+        first = int(output["start_top_index"][start_beam])
         if in_passage(first) and in_passage(last) and 0 <= last - first < longest:
-            yield (
-                first,
-                last,
-                float(output["start_top_log_probs"][beam // ends_per_start] + output["end_top_log_probs"][beam]),
-            )
+            yield first, last, float(output["start_top_log_probs"][start_beam] + output["end_top_log_probs"][beam])

@@ -62,10 +62,8 @@ class ResumingTrainer(Trainer):
             raise FileNotFoundError(f"There is no checkpoint at {path}.")
         if _NAME.fullmatch(path.name):
             candidates = [older for older in checkpoints_in(path.parent) if _step(older) <= _step(path)]
-        else:
-            candidates = (
-                [path] if (path / "trainer_state.json").exists() and not checkpoints_in(path) else checkpoints_in(path)
-            )
+        else:  # A run's folder, or a checkpoint under another name.
+            candidates = checkpoints_in(path) or ([path] if (path / "trainer_state.json").exists() else [])
         for candidate in candidates:
             complete = all(any(any(candidate.glob(p)) for p in patterns) for patterns in self._required_files())
             if complete and all(map(_is_whole, candidate.iterdir())):

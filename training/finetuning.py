@@ -6,17 +6,35 @@ from typing import Any
 
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
+from .files import PathLike
+from .labels import label_names, with_label_ids
 from .loading import check_vocabulary, load_config, load_tokenizer, preset_config
 from .prediction import write_test_predictions
 from .presets import Preset, preset_named
 from .readers import Example
 from .runs import run_training, save_run, training_arguments
-from .task_data import TaskData, label_names, with_label_ids
-from .task_models import make_format, model_labels, new_head, read_in_segments, set_labels, trained_format, with_columns
-from .task_runner import TaskTrainer, score_parts, training_features
+from .task_data import TaskData
+from .task_models import (
+    in_saved_order,
+    make_format,
+    model_labels,
+    new_head,
+    read_in_segments,
+    remember,
+    set_labels,
+    trained_format,
+    with_columns,
+)
+from .task_runner import score_parts
+from .task_trainer import TaskTrainer, training_features
 from .tasks import Task, task_named
 
-PathLike = str | Path
+EVERY_TASK = {
+    "per_device_eval_batch_size": 16,
+    "train_sampling_strategy": "group_by_length",
+    "remove_unused_columns": False,
+    "save_strategy": "epoch",
+}
 FROM_SCRATCH = {
     "learning_rate": 5e-4,
     "weight_decay": 0.01,
@@ -61,18 +79,17 @@ def finetune(
     examples = data.parts("train", max_train_samples)[""]
     held_out = data.parts("validation", max_eval_samples, required=False)
     tests = data.parts("test") if arguments.get("do_predict") or test_file else {}
-    defaults = _defaults(job, recipe is not None, bool(held_out), arguments)
+    defaults = _defaults(job, from_scratch=recipe is not None) | (_checkpointing(job, arguments) if held_out else {})
     trainer_arguments = training_arguments(output_dir, overwrite_output_dir, defaults, arguments)
 
     names = label_names(job, examples if job.labels or not max_train_samples else data.parts("train")[""])
     vocabulary = _tokenizer(tokenizer or model, recipe, examples)
-    config = (
-        preset_config(recipe, vocabulary, config_overrides) if recipe else load_config(str(model), config_overrides)
-    )
+    if recipe:
+        config = preset_config(recipe, vocabulary, config_overrides)
+    else:
+        config = load_config(str(model), config_overrides)
     check_vocabulary(config, vocabulary)
-    saved_names = [str(name).casefold() for _, name in sorted(config.id2label.items())]
-    if sorted(saved_names) == sorted(name.casefold() for name in names):  # A head that is kept keeps its meaning.
-        names.sort(key=lambda name: saved_names.index(name.casefold()))
+    names = in_saved_order(names, config)
     set_labels(config, job, names)
     examples = with_label_ids(job, examples, names)
     held_out = {part: with_label_ids(job, rows, names) for part, rows in held_out.items()}
@@ -80,14 +97,7 @@ def finetune(
     length = job.max_length if max_length is None else max_length
     if long_documents:
         read_in_segments(config, job, length)
-    config.finetuning = {
-        "task": job.name,
-        "max_length": length,
-        "doc_stride": doc_stride,
-        "texts": job.texts,
-        "label_column": job.label_column,
-    }
-    vars(config).pop("no_answer_threshold", None)
+    remember(config, job, length, doc_stride)
     form = make_format(job, new_head(job, config, model, qa_head), vocabulary, length, doc_stride)
     features, cut = training_features(form, examples)
     decay = (1.0 if recipe else job.layer_decay) if layer_decay is None else layer_decay
@@ -97,10 +107,7 @@ def finetune(
 
     results = run_training(trainer) | {"train_examples": len(examples), "train_truncated": cut}
     batch_size = trainer_arguments.per_device_eval_batch_size
-    scores = score_parts(form, held_out, batch_size)
-    if "best_f1_thresh" in scores:
-        form.model.config.no_answer_threshold = scores["best_f1_thresh"]
-        scores = score_parts(form, held_out, batch_size)
+    scores = score_parts(form, held_out, batch_size, calibrate=True)
     if tests:
         results["predictions"] = write_test_predictions(form, tests, batch_size, Path(output_dir, "predictions"))
     return save_run(
@@ -145,29 +152,29 @@ def _data(task: Task, data_dir: PathLike | None, **files: PathLike | None) -> Ta
     )
 
 
-def _defaults(task: Task, from_scratch: bool, evaluates: bool, given: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {**task.training, "per_device_eval_batch_size": 16, "train_sampling_strategy": "group_by_length"}
-    defaults |= {"remove_unused_columns": False, "save_strategy": "epoch"}
+def _defaults(task: Task, from_scratch: bool) -> dict[str, Any]:
+    defaults = task.training | EVERY_TASK
     if from_scratch:
         defaults |= FROM_SCRATCH | {"num_train_epochs": FROM_SCRATCH_EPOCHS.get(task.name, 5)}
-    if not evaluates:
-        return defaults
-    # The best checkpoint can be picked only if every saved one is evaluated, and IMDB has only its test set to pick by.
+    return defaults
+
+
+def _checkpointing(task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Evaluate at every checkpoint and end with the best, unless the user's schedule leaves some unevaluated."""
+    defaults: dict[str, Any] = {"eval_strategy": "epoch"}
     schedule = {name: value for name, value in given.items() if name.startswith(("eval_s", "save_s"))}
-    defaults |= {"eval_strategy": "epoch", "metric_for_best_model": task.metric}
-    if schedule.keys() == {"eval_steps"}:
-        return defaults | {
-            "save_strategy": "steps",
-            "save_steps": schedule["eval_steps"],
-            "load_best_model_at_end": task.name != "imdb",
-        }
+    by_steps = "eval_steps" in schedule and schedule.get("eval_strategy", "steps") == "steps"
+    if by_steps and not schedule.keys() & {"save_steps", "save_strategy"}:
+        defaults |= {"save_strategy": "steps", "save_steps": schedule["eval_steps"]}
+        schedule |= {"save_steps": schedule["eval_steps"]}
+    strategy = "steps" if "save_steps" in schedule else "epoch"
     in_step = schedule.get("eval_steps") == schedule.get("save_steps") and all(
-        schedule.get(f"{what}_strategy") in (None, "steps" if "save_steps" in schedule else "epoch")
-        for what in ("eval", "save")
+        schedule.get(name) in (None, strategy) for name in ("eval_strategy", "save_strategy")
     )
-    if task.name == "imdb" or not in_step:
-        return defaults | {"metric_for_best_model": task.metric if given.get("load_best_model_at_end") else None}
-    return defaults | {"load_best_model_at_end": True}
+    picks_best = in_step and task.name != "imdb"  # IMDB has only its test set to pick by.
+    if picks_best or given.get("load_best_model_at_end"):
+        defaults |= {"load_best_model_at_end": True, "metric_for_best_model": task.metric}
+    return defaults
 
 
 def _tokenizer(name: PathLike | None, recipe: Preset | None, examples: Sequence[Example]) -> Any:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .corpus import Corpus
+from .files import PathLike
 from .loading import check_vocabulary, load_config, load_tokenizer, load_trained, preset_config, with_overrides
 from .memory_trainer import DEFAULT_TGT_LEN, MemoryTrainer
 from .permutation import PermutationCollator
@@ -21,7 +22,6 @@ from .runs import run_training, save_run, training_arguments
 from .streams import NextTokenObjective, Objective, Streams
 from .text_source import TextSource
 
-PathLike = str | Path
 CONTINUED: dict[str, dict[str, Any]] = {
     "transfo-xl": {"learning_rate": 1e-4, "lr_scheduler_type": "cosine", "max_grad_norm": 0.25, "num_train_epochs": 1},
     "xlnet": {"learning_rate": 1e-4, "weight_decay": 0.01, "adam_epsilon": 1e-6, "num_train_epochs": 1},

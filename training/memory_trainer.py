@@ -126,10 +126,8 @@ class MemoryTrainer(ResumingTrainer):
                         "settings, or --ignore-data-skip to start the streams again."
                     )
             state |= load_file(path)
-        own = {
-            lane: mems for lane, mems in state.items() if int(lane) % self.args.world_size == self.args.process_index
-        }
-        self.carrier.load_state_dict({lane: mems.to(self.args.device) for lane, mems in own.items()})
+        own = [lane for lane in state if int(lane) % self.args.world_size == self.args.process_index]
+        self.carrier.load_state_dict({lane: state[lane].to(self.args.device) for lane in own})
         self._tokens_read, self._reading_since = 0, time.perf_counter()
 
 

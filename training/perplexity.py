@@ -66,15 +66,11 @@ def stream_loss(
     """
     state, carrier = PartialState(), MemoryCarrier()
     totals = torch.zeros(2, dtype=torch.float64)
+    hidden_bar = None if progress and state.is_main_process else True  # None shows it on a terminal.
     was_training = model.training
     model.eval()
     with dynamic.adapting(model) if dynamic else nullcontext() as learn, torch.set_grad_enabled(bool(dynamic)):
-        for step in tqdm(
-            range(streams.steps),
-            "Evaluating",
-            leave=False,
-            disable=None if progress and state.is_main_process else True,
-        ):
+        for step in tqdm(range(streams.steps), "Evaluating", leave=False, disable=hidden_bar):
             batch, all_tokens = _own_share(streams, step, state)
             loss = None
             if batch is not None:
@@ -95,10 +91,6 @@ def _own_share(streams: Streams, step: int, state: Any) -> tuple[dict[str, Any] 
         batch = streams[step * streams.lanes + state.process_index]
         return batch, labels_of(batch).numel() * streams.lanes
     batch, rank = streams[step], state.process_index
-    share = {
-        name: value[rank :: state.num_processes]
-        if isinstance(value, Tensor) and len(value) == streams.batch_size
-        else value
-        for name, value in batch.items()
-    }
+    by_row = [name for name, value in batch.items() if isinstance(value, Tensor) and len(value) == streams.batch_size]
+    share = batch | {name: batch[name][rank :: state.num_processes] for name in by_row}
     return share if rank < streams.batch_size else None, labels_of(batch).numel()

@@ -6,6 +6,7 @@ from typing import Any
 
 from accelerate import PartialState
 
+from .files import format_of
 from .formats import TaskFormat
 from .loading import load_config
 from .readers import READERS, Example, read_plain_lines, read_rows
@@ -14,7 +15,6 @@ from .task_data import TaskData
 from .task_models import model_labels, task_of, trained_format, with_columns
 from .task_runner import predict_examples, warn_if_cut
 from .tasks import Task, task_named
-from .text_source import format_of
 
 SHOWN_INPUTS = ("id", "text", "text_pair", "question", "words")
 SUBMITTED_BY_NAME = ("mnli", "qnli", "rte")
@@ -42,14 +42,17 @@ def predict(
     job = with_columns(task_named(task) if task else task_of(config), text_column, text_pair_column, None, config)
     if file is None and (output_dir is None or not (task or data_dir)):
         raise ValueError("Pass --file, or --task and --output-dir to predict a benchmark's test set.")
-    if output_file and Path(output_file).exists() and not overwrite:
-        raise FileExistsError(f"{output_file} exists. Pass --overwrite to replace it.")
     if file is None:
         parts = TaskData(job, Path(data_dir) if data_dir else None).parts("test")
     else:
         parts = {"": _read(job, Path(file))}
+    to_folder = file is None or (output_dir and not output_file)
+    targets = [_test_file(job, part, Path(str(output_dir))) for part in parts] if to_folder else [output_file]
+    for target in targets:
+        if target and Path(target).exists() and not overwrite:
+            raise FileExistsError(f"{target} exists. Pass --overwrite to replace it.")
     form = trained_format(model, config, job, max_length, doc_stride, long_documents)
-    if file is None or (output_dir and not output_file):
+    if to_folder:
         written = write_test_predictions(form, parts, batch_size, Path(str(output_dir)))
         return {"examples": sum(map(len, parts.values())), "files": written}
 
@@ -95,12 +98,11 @@ def _predictions(form: TaskFormat, examples: Sequence[Example], batch_size: int)
 def write_test_predictions(
     form: TaskFormat, parts: Mapping[str, Sequence[Example]], batch_size: int, folder: Path
 ) -> list[str]:
-    """GLUE's files are named and laid out as its server wants them. Other tasks get JSON Lines."""
+    """Write a file for each part, and return their paths."""
     task, paths = form.task, []
     for part, examples in parts.items():
         rows, _ = _predictions(form, examples, batch_size)
-        suffix = ("-mm" if part else "-m") if task.name == "mnli" else ""
-        paths.append(folder / (f"{task.folder}{suffix}.tsv" if task.layout == "glue" else f"{task.name}.jsonl"))
+        paths.append(_test_file(task, part, folder))
         if not PartialState().is_main_process:
             continue
         if task.layout == "glue":
@@ -108,6 +110,12 @@ def write_test_predictions(
         else:
             write_table(paths[-1], rows)
     return list(map(str, paths))
+
+
+def _test_file(task: Task, part: str, folder: Path) -> Path:
+    """GLUE's files are named as its server wants them. Other tasks get JSON Lines."""
+    suffix = ("-mm" if part else "-m") if task.name == "mnli" else ""
+    return folder / (f"{task.folder}{suffix}.tsv" if task.layout == "glue" else f"{task.name}.jsonl")
 
 
 def _write_submission(

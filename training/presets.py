@@ -48,8 +48,8 @@ def _xlnet(
     return Preset("xlnet", sizes | config, {"adam_epsilon": 1e-6} | training, data)
 
 
-def _characters(unit: str) -> tuple[Preset, Preset]:
-    base = _transfo_xl((12, 512, 8, 64, 2048), (512, 512, 512), unit, _steps(22, 400_000, 0, 22))
+def _characters(unit: str, base_batch: int) -> tuple[Preset, Preset]:
+    base = _transfo_xl((12, 512, 8, 64, 2048), (512, 512, 512), unit, _steps(base_batch, 400_000, 0, base_batch))
     large = _steps(64, 400_000, 4000, 4)
     return base, _transfo_xl((24, 1024, 8, 128, 3072), (768, 768, 768), unit, large, dropout=0.15, dropatt=0.15)
 
@@ -71,18 +71,18 @@ PRESETS = {
         (16, 380, 10, 38, 900), (70, 70, 280), "word", _epochs(32, 100, 5e-4, 0.3),
         dropout=0.3, dropatt=0.2, clamp_len=100,
     ),
-    **dict(zip(("transfo-xl-enwik8-base", "transfo-xl-enwik8"), _characters("byte"), strict=True)),
-    **dict(zip(("transfo-xl-text8-base", "transfo-xl-text8"), _characters("char"), strict=True)),
+    **dict(zip(("transfo-xl-enwik8-base", "transfo-xl-enwik8"), _characters("byte", 22), strict=True)),
+    **dict(zip(("transfo-xl-text8-base", "transfo-xl-text8"), _characters("char", 24), strict=True)),
     "transfo-xl-wt103-base": _transfo_xl(
         (16, 410, 10, 41, 2100), (150, 150, 150), "word", _steps(60, 200_000, 0, 60), cutoffs=_WIKITEXT
     ),
     "transfo-xl-wt103": _transfo_xl(
         (18, 1024, 16, 64, 4096), (384, 384, 384), "word", _steps(128, 4_000_000, 16_000, 8),
-        cutoffs=_WIKITEXT, div_val=4, dropout=0.2, dropatt=0.2,
+        cutoffs=_WIKITEXT, div_val=4, dropout=0.2, dropatt=0.2, init_std=0.005,
     ),
     "transfo-xl-lm1b": _transfo_xl(
         (24, 1280, 16, 80, 8192), (32, 32, 32), "word", _steps(512, 1_200_000, 30_000, 64, learning_rate=1e-4),
-        cutoffs=_BILLION, div_val=4, dropout=0.05, dropatt=0.05, proj_share_all_but_first=False,
+        cutoffs=_BILLION, div_val=4, dropout=0.05, dropatt=0.05, init_std=0.005, proj_share_all_but_first=False,
     ),
     "xlnet-tiny": _xlnet(
         2, 128, 4, _epochs(16, 2, 2e-3, 0.01), {"seq_len": 64, "reuse_len": 32, "num_predict": 12, "vocab_size": 4000},

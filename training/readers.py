@@ -4,18 +4,22 @@ By kind of task, an example has `text`, perhaps `text_pair`, and `label`; or `te
 or `words` and `tags`; or `id`, `question`, `context` and `answers`. Its `place` names the file and row for messages.
 """
 
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from .tables import read_json, read_table
+from .files import format_of, open_text, read_json
+from .tables import read_table
 from .tasks import Task
-from .text_source import format_of, open_text
 
+logger = logging.getLogger(__name__)
 Example = dict[str, Any]
 TEXT_FIELDS = ("text", "text_pair")
+_SUMMARY = re.compile(r"(grand )?(totals?|sum|average|mean|count):?", re.IGNORECASE)
 
 
 def read_rows(task: Task, path: Path, labelled: bool) -> list[Example]:
@@ -27,7 +31,24 @@ def read_rows(task: Task, path: Path, labelled: bool) -> list[Example]:
     if is_glue and task.name == "cola" and (rows := _headless_cola(path)):
         return rows
     optional = {"index": ("index", "id", "idx")} if is_glue and not labelled else {}
-    return [{**row.values, "place": row.place} for row in read_table(path, columns, optional, quoted=not is_glue)]
+    examples = [{**row.values, "place": row.place} for row in read_table(path, columns, optional, quoted=not is_glue)]
+    if labelled and len(examples) > 2 and _is_summary(examples[-1], examples[:-1]):
+        logger.warning("%s sums up the rows above it, and is left out.", examples.pop()["place"])
+    return examples
+
+
+def _is_summary(last: Example, others: list[Example]) -> bool:
+    """Whether a row is a spreadsheet's footer: it says so, and holds the others' sum, mean or count."""
+    if not _SUMMARY.fullmatch(last["text"].strip()):
+        return False
+    try:
+        *numbers, stated = (float(row["label"].replace(",", ".")) for row in (*others, last))
+    except ValueError:
+        return str(last["label"]).strip() == str(len(others))
+    rounding = 0.5 * 10.0 ** -len(re.split("[.,]", last["label"].strip() + ".")[1])
+    is_rounded_class = all(number.is_integer() for number in numbers) and stated in numbers
+    candidates = (sum(numbers), sum(numbers) / len(numbers), len(numbers))
+    return not is_rounded_class and any(abs(stated - candidate) <= rounding for candidate in candidates)
 
 
 def _headless_cola(path: Path) -> list[Example]:

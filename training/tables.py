@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
-from .text_source import format_of, json_records, open_text
+from .files import format_of, json_records, open_text, read_json
 
 DELIMITERS = ",\t;|"
 HEADER_SEARCH_LINES = 50
@@ -79,11 +79,15 @@ def _from_record(place: str, record: Mapping[str, Any], columns: Columns, option
         value = cells[index]
         if isinstance(value, (list, dict, bytes)):
             raise ValueError(f"{place}: {header[index]!r} must be one text or number, not a {type(value).__name__}.")
-        is_absent = value is None or value != value
-        values[field] = (
-            "" if is_absent else str(int(value) if isinstance(value, float) and value.is_integer() else value)
-        )
+        values[field] = _as_text(value)
     return Row(place, values)
+
+
+def _as_text(value: Any) -> str:
+    """A column with gaps is often saved as floats, with NaN for a gap and 1.0 for the label 1."""
+    if value is None or value != value:
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _parquet(path: Path) -> Iterable[tuple[int, dict[str, Any]]]:
@@ -91,14 +95,6 @@ def _parquet(path: Path) -> Iterable[tuple[int, dict[str, Any]]]:
         return enumerate(parquet.read_table(path).to_pylist(), start=1)
     except pyarrow.ArrowException as error:
         raise ValueError(f"{path} is truncated, corrupt or not Parquet: {error}") from None
-
-
-def read_json(path: Path) -> Any:
-    with open_text(path) as file:
-        try:
-            return json.load(file)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {error.lineno} is not valid JSON ({error.msg}).") from None
 
 
 def _json(path: Path) -> Iterable[tuple[int, dict[str, Any]]]:

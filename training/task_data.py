@@ -1,10 +1,6 @@
-"""Finding a task's splits, in files, in the benchmark's own folder or on the Hub, and turning labels into ids."""
+"""Finding a task's splits, in files, in the benchmark's own folder or on the Hub."""
 
 import logging
-import math
-import re
-import unicodedata
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +12,6 @@ from .tasks import Task
 
 logger = logging.getLogger(__name__)
 SPLITS = ("train", "validation", "test")
-MAX_LABELS = 10_000
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
 
 
@@ -43,9 +38,11 @@ class TaskData:
             return {part: _from_hub(task, name, labelled, limit) for part, name in _hub_splits(task, split).items()}
         paths = {"": self.files[split]} if split in self.files else self._in_folder(split)
         if not paths and required:
-            where = f"{self.data_dir} has no {split} split" if self.data_dir else f"--{split}-file is missing"
+            if self.data_dir is None:
+                raise FileNotFoundError(f"--{split}-file is missing for the task {task.name}.")
+            expected = _patterns(task, split)[""][0]
             raise FileNotFoundError(
-                f"{where} for the task {task.name}{_expected(task, split) if self.data_dir else ''}."
+                f"{self.data_dir} has no {split} split for the task {task.name}: expected {expected}."
             )
         parts = {part: READERS[task.layout](task, path, labelled)[:limit] for part, path in paths.items()}
         for part, examples in parts.items():
@@ -67,10 +64,6 @@ class TaskData:
             elif found:
                 logger.warning("%s has no %s, so that set is left out.", folder, patterns[0])
         return found if "" in found else {}
-
-
-def _expected(task: Task, split: str) -> str:
-    return f": expected {_patterns(task, split)[''][0]}"
 
 
 def _patterns(task: Task, split: str) -> dict[str, list[str]]:
@@ -128,76 +121,3 @@ def _hub_example(task: Task, row: dict[str, Any], features: Any, labelled: bool)
     if task.name == "imdb":
         texts["text"] = texts["text"].replace("<br />", " ")
     return texts | ({"label": str(row["label"])} if labelled else {"index": str(row["idx"])})
-
-
-def label_names(task: Task, examples: Sequence[Example]) -> list[str]:
-    """The task's classes, or those of the training examples: numbers by value, and names alphabetically."""
-    if task.labels or task.kind not in ("classification", "tagging"):
-        return list(task.labels)
-    first_seen: dict[str, tuple[str, str]] = {}
-    for example in examples:
-        for name in example["tags"] if task.kind == "tagging" else [_label_text(example)]:
-            known, place = first_seen.setdefault(_label_key(name), (name, example["place"]))
-            if known != name:
-                raise ValueError(f"{example['place']} has the label {name!r}, but {place} spells it {known!r}.")
-    names = [name for name, _ in first_seen.values()]
-    if not 2 <= len(names) <= MAX_LABELS:
-        advice = "Is it the right column, or a regression?"
-        raise ValueError(f"Classification needs 2 to {MAX_LABELS:,} labels, and the data has {len(names)}. {advice}")
-    if all(re.fullmatch(r"-?\d+", name) for name in names):
-        return sorted(names, key=int)
-    return sorted(names, key=lambda name: (name != "O", name.casefold()))
-
-
-def _label_key(name: str) -> str:
-    """Equal for two spellings of one label."""
-    return unicodedata.normalize("NFKC", name).casefold()
-
-
-def _label_text(example: Example) -> str:
-    label = str(example["label"]).strip()
-    if not label:
-        raise ValueError(f"{example['place']} has an empty label.")
-    return label
-
-
-def with_label_ids(task: Task, examples: Sequence[Example], names: Sequence[str]) -> list[Example]:
-    """Add `labels`: the class id, the ids of the tags, the index of the right option, or the number to predict."""
-    ids = {_label_key(name): index for index, name in enumerate(names)}
-    if task.labels:  # Benchmark files hold numbers or names.
-        ids |= {str(index): ids[name] for index, name in enumerate(task.labels)}
-
-    def look_up(name: str, place: str, known: dict[str, int] = ids) -> int:
-        if _label_key(name) not in known:
-            shown = ", ".join(map(repr, (names if known is ids else [*map(str.upper, known)])[:20]))
-            raise ValueError(f"{place} has the label {name!r}, which was not seen in training. The labels are {shown}.")
-        return known[_label_key(name)]
-
-    def labels(example: Example) -> Any:
-        if task.kind == "tagging":
-            return [look_up(tag, example["place"]) for tag in example["tags"]]
-        if task.kind == "choice":
-            letters = {chr(ord("a") + index): index for index in range(len(example["options"]))}
-            return look_up(_label_text(example), example["place"], letters)
-        if task.layout == "table" and not example["text"].strip():
-            raise ValueError(f"{example['place']} has a label but no text.")
-        convert = _number if task.kind == "regression" else look_up
-        return convert(_label_text(example), example["place"])
-
-    if task.kind == "answering":
-        return list(examples)
-    return [{**example, "labels": labels(example)} for example in examples]
-
-
-def _number(text: str, place: str) -> float:
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
-        raise ValueError(
-            f"{place} has the label {text!r}, whose comma may mark decimals or thousands. Use a point or nothing."
-        )
-    try:
-        number = float(text.replace("−", "-").replace(",", "."))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise ValueError(f"{place} has the label {text!r}, but a regression needs a plain number.")
-    return number

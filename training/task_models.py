@@ -23,6 +23,13 @@ TASK_BY_HEAD = {"QuestionAnswering": "squad", "MultipleChoice": "race", "TokenCl
 MIN_LENGTH = 8
 
 
+def remember(config: Any, task: Task, max_length: int, doc_stride: int | None) -> None:
+    """Store how a new fine-tuning reads its inputs, in place of what an earlier one left."""
+    inputs = {"max_length": max_length, "doc_stride": doc_stride, "texts": task.texts}
+    config.finetuning = {"task": task.name, **inputs, "label_column": task.label_column}
+    vars(config).pop("no_answer_threshold", None)
+
+
 def remembered(config: Any) -> Mapping[str, Any]:
     """The task and the input settings that `finetune` stored in a config."""
     return getattr(config, "finetuning", None) or {}
@@ -46,6 +53,14 @@ def with_columns(task: Task, text: str | None, text_pair: str | None, label: str
     texts[0] = (text,) if text else texts[0]
     texts[1:] = [(text_pair,)] if text_pair else texts[1:]
     return replace(task, texts=tuple(texts), label_column=label or stored.get("label_column", task.label_column))
+
+
+def in_saved_order(names: list[str], config: Any) -> list[str]:
+    """If a saved head has these classes in any order, it is kept, and so must keep its meaning."""
+    saved = [str(name).casefold() for _, name in sorted(config.id2label.items())]
+    if sorted(saved) != sorted(name.casefold() for name in names):
+        return names
+    return sorted(names, key=lambda name: saved.index(name.casefold()))
 
 
 def set_labels(config: Any, task: Task, names: Sequence[str]) -> None:

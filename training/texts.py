@@ -9,16 +9,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, TextStreamer, set_seed
 
+from ..modeling.generation import continuation
 from ..modeling.infilling import fill_blanks
 from ..modeling.scoring import score
 from .loading import load_tokenizer, load_trained
 from .readers import read_plain_lines
-
-
-def continuation(tokenizer: Any, ids: list[int], prompt_len: int, **options: Any) -> str:
-    """The text that the tokens after the prompt add. Decoded alone, they would lose the space before them."""
-    prompt, whole = (str(tokenizer.decode(part, **options)) for part in (ids[:prompt_len], ids))
-    return whole[len(prompt) :] if whole.startswith(prompt) else str(tokenizer.decode(ids[prompt_len:], **options))
 
 
 def generate_text(
@@ -75,6 +70,8 @@ def score_texts(
     if (text is None) == (file is None):
         raise ValueError("Pass either --text or --file.")
     texts = text or [row["text"] for row in read_plain_lines(Path(str(file)))]
+    if not texts:
+        raise ValueError(f"{file} is empty: it holds no text.")
     scores = score(load_trained(AutoModelForCausalLM, model), load_tokenizer(model), texts, batch_size)
     rows = [
         {

@@ -7,12 +7,8 @@ from .modeling.configuration_transfo_xl import TransfoXLConfig
 from .modeling.configuration_xlnet import XLNetConfig
 from .modeling.exporting import export, export_onnx
 from .modeling.heads_transfo_xl import TransfoXLForSequenceClassification, TransfoXLLMHeadModel
-from .modeling.heads_xlnet import (
-    XLNetForMultipleChoice,
-    XLNetForSequenceClassification,
-    XLNetForTokenClassification,
-    XLNetLMHeadModel,
-)
+from .modeling.heads_xlnet import XLNetForMultipleChoice, XLNetForSequenceClassification, XLNetForTokenClassification
+from .modeling.heads_xlnet_lm import XLNetLMHeadModel
 from .modeling.heads_xlnet_qa import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
 from .modeling.infilling import fill_blanks
 from .modeling.memory import Memory

@@ -1,11 +1,9 @@
 """The `transformers-xl` command. Each subcommand calls a Python function and prints what it returns."""
 
 import inspect
-import json
-import math
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module, metadata
@@ -16,9 +14,9 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from .options import Parser, UsageError
+from .printing import as_json, as_tables
 
 MISTAKES = (ValueError, OSError, StrictDataclassError, SafetensorError, ImportError)
-MAX_CELL = 70
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             raise UsageError(f"there is no command {name!r}. Choose from: {', '.join(COMMANDS)}.")
         function, options = _parse(name, words)
-        as_json = options.pop("json", False)
+        wants_json = options.pop("json", False)
         with redirect_stdout(sys.stderr):  # Trainer prints its progress.
             result = function(**options)
     except MISTAKES as error:
@@ -68,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("transformers-xl: interrupted", file=sys.stderr)
         return 130
     if int(os.environ.get("RANK", 0)) == 0:
-        print(json.dumps(_finite(result)) if as_json else result["text"] if name == "generate" else _readable(result))
+        print(as_json(result) if wants_json else result["text"] if name == "generate" else as_tables(result))
     if argv is None and torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     return 0
@@ -117,42 +115,3 @@ def convert(**options: Any) -> dict[str, Any]:
         options["labels"] = [label.strip() for word in options["labels"] for label in word.split(",") if label.strip()]
     report: dict[str, Any] = _load("conversion.converter:convert")(**options)
     return report if pushing is None else report | _load("training.hub:push")(options["dest"], **pushing)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return ", ".join(f"{key}={_cell(item)}" for key, item in value.items())
-    if isinstance(value, list):
-        return " ".join(map(_cell, value))
-    text = f"{value:.6g}" if isinstance(value, float) else str(value)
-    return "".join(char if char.isprintable() else " " for char in text)
-
-
-def _readable(result: Mapping[str, Any]) -> str:
-    """Single values as two columns, and each list of records as a table of its own."""
-    records = [
-        value for value in result.values() if isinstance(value, list) and value and isinstance(value[0], Mapping)
-    ]
-    single = [[key, _cell(value)] for key, value in result.items() if value not in (None, [], {}, *records)]
-    tables = [single] + [
-        [list(rows[0]), *([_shortened(_cell(v)) for v in row.values()] for row in rows)] for rows in records
-    ]
-    return "\n\n".join(_aligned(table) for table in tables if table)
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= MAX_CELL else text[: MAX_CELL - 1] + "…"
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

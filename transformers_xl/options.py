@@ -63,16 +63,41 @@ HELP = {
     "max_train_samples": "use only the first N",
     "max_eval_samples": "use only the first N",
     "prompt": "the text to continue",
+    "max_new_tokens": "how many tokens to add",
+    "do_sample": "draw each token instead of taking the likeliest; on unless there are beams",
+    "temperature": "below 1 sharpens the draws, and 0 takes the likeliest token",
+    "top_k": "keep only this many of the likeliest",
+    "top_p": "draw from the likeliest tokens that make up this much probability",
+    "num_beams": "the width of the beam search",
+    "repetition_penalty": "above 1 discourages tokens that have already occurred",
+    "seed": "the seed of the random draws",
+    "text": "the text to read",
+    "text_pair": "a second text",
+    "layer": "the layer to draw, from 0",
+    "head": "the head to draw, from 0; by default their mean",
     "warm_up": "text to read before the prompt, which helps XLNet with a short one",
     "stop_at_eos": "stop at the end-of-sequence token",
     "stream": "show the text on standard error as it comes",
     "vocab": "cache.pkl, cache.pt, vocab.pkl or spiece.model, if it is not beside the checkpoint",
     "lower_case": "the model is uncased",
     "labels": "the class names in order, with commas or spaces between them",
+    "keep_accents": "the model's vocabulary has accents",
+    "start_n_top": "the beam width for an answer's start",
+    "end_n_top": "the beam width for its end",
+    "source": "a folder, a checkpoint prefix, one of its files, or a zip",
+    "dest": "the model folder to write",
     "summary_type": "last, first or mean",
     "ff_activation": "gelu or relu",
     "attn_type": "bi or uni",
     "order": "a factorization order, as positions from 0",
+    "push_to_hub": "push the result to the Hub",
+    "hub_model_id": "the repository; by default the folder's name",
+    "hub_token": "a Hub token, in place of the saved login",
+    "hub_private_repo": "make a new repository private",
+    "folder": "a model folder",
+    "private": "make a new repository private",
+    "token": "a Hub token, in place of the saved login",
+    "revision": "the branch to push to",
     "repo_id": "the repository; by default the folder's name",
 }
 SPELLINGS = {
@@ -112,16 +137,11 @@ class Parser(HfArgumentParser):
             action.default = argparse.SUPPRESS
 
     def _add_parameter(self, parameter: inspect.Parameter, positional: bool, may_require: bool) -> None:
-        kinds = (
-            typing.get_args(parameter.annotation)
-            if isinstance(parameter.annotation, UnionType)
-            else [parameter.annotation]
-        )
+        annotation = parameter.annotation
+        kinds = typing.get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
         kind, required = typing.get_origin(kinds[0]) or kinds[0], parameter.default is parameter.empty
         has_default = not required and parameter.default not in (None, "") and parameter.default is not False
-        settings: dict[str, Any] = {
-            "help": HELP.get(parameter.name, "") + f" (default: {parameter.default})" * has_default
-        }
+        settings: dict[str, Any] = {"help": HELP[parameter.name] + f" (default: {parameter.default})" * has_default}
         if positional:
             self.add_argument(parameter.name, nargs=None if required else "?", **settings)
             return

@@ -10,6 +10,7 @@ from .adapters import register_with_peft
 from .modeling import heads_transfo_xl, heads_xlnet
 from .modeling.configuration_transfo_xl import TransfoXLConfig
 from .modeling.configuration_xlnet import XLNetConfig
+from .modeling.heads_xlnet_lm import XLNetLMHeadModel
 from .modeling.heads_xlnet_qa import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
 from .modeling.modeling_transfo_xl import TransfoXLModel
 from .modeling.modeling_xlnet import XLNetModel
@@ -45,9 +46,9 @@ TRANSFO_XL_MODELS: dict[Any, type] = {
 }
 XLNET_MODELS: dict[Any, type] = {
     transformers.AutoModel: XLNetModel,
-    transformers.AutoModelForCausalLM: heads_xlnet.XLNetLMHeadModel,
-    transformers.AutoModelForMaskedLM: heads_xlnet.XLNetLMHeadModel,
-    transformers.AutoModelForPreTraining: heads_xlnet.XLNetLMHeadModel,
+    transformers.AutoModelForCausalLM: XLNetLMHeadModel,
+    transformers.AutoModelForMaskedLM: XLNetLMHeadModel,
+    transformers.AutoModelForPreTraining: XLNetLMHeadModel,
     transformers.AutoModelForSequenceClassification: heads_xlnet.XLNetForSequenceClassification,
     transformers.AutoModelForTokenClassification: heads_xlnet.XLNetForTokenClassification,
     transformers.AutoModelForMultipleChoice: heads_xlnet.XLNetForMultipleChoice,
