@@ -120,6 +120,8 @@ def test_scores_do_not_depend_on_batches_or_segments(cls, tmp_path, monkeypatch,
     texts = [story(2), "", "the miller", story(1, 1)]
     alone = [xl.score(model, tokenizer, text)[0] for text in texts]
     assert [score.tokens for score in alone] == [len(tokenizer.tokenize(text)) for text in texts]
+    with pytest.raises(ValueError, match="at least 1"):
+        xl.score(model, tokenizer, texts, batch_size=-1)
     monkeypatch.setattr(scoring, "SEGMENT_LEN", 3)
     for actual, expected in zip(xl.score(model, tokenizer, texts), alone, strict=True):
         assert actual.token_log_probs == pytest.approx(expected.token_log_probs, abs=1e-4)

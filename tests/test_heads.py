@@ -171,7 +171,11 @@ def test_xlnet_warns_when_it_can_see_its_labels():
     model, ids = tiny(xl.XLNetLMHeadModel), tokens(2, 5)
     with pytest.warns(UserWarning, match="perm_mask"):
         model(ids, labels=ids)
+    embedded, inside, after = model.get_input_embeddings()(ids), torch.full((2, 1), 3), torch.full((2, 1), 5)
+    with pytest.warns(UserWarning, match="perm_mask"):
+        model(inputs_embeds=embedded, target_positions=inside, labels=ids[:, 3:4])
     with warnings.catch_warnings(action="error"):
+        model(inputs_embeds=embedded, target_positions=after, labels=ids[:, :1])
         model(**labelled(xl.XLNetLMHeadModel, {"input_ids": ids}))
 
 
