@@ -84,6 +84,8 @@ def test_every_command_has_help(command, capsys):
         ("finetune --output-dir x --preset xlnet-tiny --task sst3", "no task 'sst3'"),
         ("finetune --output-dir x --preset xlnet-tiny --task sst2 --data-dir .", "train.tsv"),
         ("evaluate --model ./missing --file text", "no model"),
+        ("evaluate --model mistyped --file text", "no folder mistyped"),
+        ("pretrain --output-dir x --preset xlnet-tiny --train-file text --tokenizer mistyped", "no folder mistyped"),
         ("evaluate --model . --file text", "no config.json"),
         ("evaluate --model . --task sst2 --dynamic", "--dynamic does not go with --task"),
         ("convert missing x", "no file, folder or checkpoint"),
@@ -91,6 +93,7 @@ def test_every_command_has_help(command, capsys):
 )
 def test_a_mistake_ends_in_one_line(words, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     (tmp_path / "text").write_text(story(20))
     assert message in cli_error(capsys, *words.split())
 

@@ -70,6 +70,7 @@ def test_quotation_marks_in_a_data_set_s_tsv_are_text(tmp_path):
         ("text,label\na,x\n,y\nc,y\n", CLEAN, "train.csv, row 3 has a label but no text"),
         (CLEAN, "text,label\na,NA\n\nb,7\n", "valid.csv, row 4 has the label '7', which was not seen"),
         ("text,label\na,Pos\nb,neg\nc,pos\n", CLEAN, "row 4 has the label 'pos'.*row 2 spells it 'Pos'"),
+        ("text,label\na,pos\nb,neg\nc,pos.\n", CLEAN, r"row 4 has the label 'pos\.'.*row 2 spells it 'pos'"),
         ("text,label\nwell, yes,pos\n", CLEAN, "train.csv, row 2 has 3 fields"),
         ('text,label\n"open,pos\nb,neg\n', CLEAN, "train.csv, row 2 has a stray quotation mark"),
         ("text,label\n", CLEAN, "train.csv has no rows"),

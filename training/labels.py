@@ -32,8 +32,8 @@ def label_names(task: Task, examples: Sequence[Example]) -> list[str]:
 
 
 def _label_key(name: str) -> str:
-    """Equal for two spellings of one label."""
-    return unicodedata.normalize("NFKC", name).casefold()
+    """Equal for two spellings of one label. A full stop counts only where it ends no word, as in the tag `.`."""
+    return re.sub(r"(?<=\w)\.$", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _label_text(example: Example) -> str:

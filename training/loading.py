@@ -20,6 +20,16 @@ def locate(name: str | Path) -> str:
     return text
 
 
+def _from_folder_or_hub(auto_class: Any, name: str | Path) -> Any:
+    """A mistyped folder is looked up on the Hub, and offline that ends in a message about the connection alone."""
+    try:
+        return auto_class.from_pretrained(str(name))
+    except OSError as error:
+        if Path(name).exists():
+            raise
+        raise OSError(f"There is no folder {name}, and the Hub did not supply it: {error}") from error
+
+
 def load_tokenizer(name: str | Path) -> Any:
     """Load a saved tokenizer, or XLNet's from a `spiece.model` or a folder that holds only its files."""
     path = Path(locate(name))
@@ -27,7 +37,7 @@ def load_tokenizer(name: str | Path) -> Any:
         return XLNetTokenizer(path)
     if path.is_dir() and not any((path / file).exists() for file in ("tokenizer_config.json", "config.json")):
         return XLNetTokenizer.from_pretrained(path)
-    return AutoTokenizer.from_pretrained(str(name))
+    return _from_folder_or_hub(AutoTokenizer, name)
 
 
 def with_overrides(config: Any, overrides: Mapping[str, Any]) -> Any:
@@ -46,7 +56,7 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
         raise ValueError(
             f"{path} is no model folder: it has no config.json. Original checkpoints need `convert` first."
         )
-    return with_overrides(AutoConfig.from_pretrained(str(name)), overrides or {})
+    return with_overrides(_from_folder_or_hub(AutoConfig, name), overrides or {})
 
 
 def preset_config(preset: Preset, tokenizer: Any, overrides: Mapping[str, Any] | None = None) -> Any:
