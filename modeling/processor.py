@@ -68,9 +68,8 @@ def project_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) -> l
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through the faster matrix library."""
-    if not (_is_large_float32_product(inputs, weight) and ONEDNN_FORWARD and torch.backends.mkldnn.enabled):
-        return F.linear(inputs, weight, bias)
-    if not inputs.numel():  # oneDNN refuses an empty matrix.
+    suits_onednn = ONEDNN_FORWARD and _is_large_float32_product(inputs, weight) and torch.backends.mkldnn.enabled
+    if not (suits_onednn and inputs.numel()):  # oneDNN refuses an empty matrix.
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
         return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))  # type: ignore[no-untyped-call]

@@ -50,10 +50,11 @@ def with_label_ids(task: Task, examples: Sequence[Example], names: Sequence[str]
         ids |= {str(index): ids[name] for index, name in enumerate(task.labels)}
 
     def look_up(name: str, place: str, known: dict[str, int] = ids) -> int:
-        if _label_key(name) not in known:
+        key = _label_key(name)
+        if key not in known:
             shown = ", ".join(map(repr, (names if known is ids else [*map(str.upper, known)])[:20]))
             raise ValueError(f"{place} has the label {name!r}, which was not seen in training. The labels are {shown}.")
-        return known[_label_key(name)]
+        return known[key]
 
     def labels(example: Example) -> Any:
         if task.kind == "tagging":

@@ -1,4 +1,4 @@
-"""The question-answering pipeline, which transformers 5 no longer has."""
+"""The question-answering pipeline, which transformers 5 lacks."""
 
 from collections.abc import Iterator
 from itertools import islice
