@@ -34,10 +34,23 @@ def build(name: str, size: dict[str, Any]) -> Any:
             GPT2Config(vocab_size=256, n_positions=length, bos_token_id=0, eos_token_id=0, **shape, **dropouts)
         )
     config = xl.TransfoXLConfig(
-        vocab_size=256, d_model=width, d_embed=width, n_layer=size["layers"], n_head=heads, d_head=width // heads,
-        d_inner=4 * width, div_val=1, pre_lnorm=True, dropout=dropout, same_length=False, zero_init_mems=False,
-        tgt_len=length, mem_len=length * (name == "transfo-xl"), clamp_len=length, eos_token_id=None,
-    )  # fmt: skip
+        vocab_size=256,
+        d_model=width,
+        d_embed=width,
+        n_layer=size["layers"],
+        n_head=heads,
+        d_head=width // heads,
+        d_inner=4 * width,
+        div_val=1,
+        pre_lnorm=True,
+        dropout=dropout,
+        same_length=False,
+        zero_init_mems=False,
+        tgt_len=length,
+        mem_len=length * (name == "transfo-xl"),
+        clamp_len=length,
+        eos_token_id=None,
+    )
     return xl.TransfoXLLMHeadModel(config)
 
 

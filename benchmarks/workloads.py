@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import transformers_xl as xl
-from transformers_xl.training.task_data import TaskData
-from transformers_xl.training.tasks import TASKS
+from transformers_xl.reading.task_data import TaskData
+from transformers_xl.tasks.catalogue import TASKS
 
 XLNET_BASE = {"d_model": 768, "n_head": 12, "d_inner": 3072, "mem_len": None}
 TRANSFO_XL_BASE = {"d_model": 410, "d_embed": 410, "n_head": 10, "d_head": 41, "d_inner": 2100, "div_val": 1}
@@ -80,31 +80,57 @@ _classifier = partial(_encoder, model_class="XLNetForSequenceClassification")
 _xlnet_lm = partial(_encoder, model_class="XLNetLMHeadModel")
 WORKLOADS = {
     "xl-eval": _transfo_xl(
-        "Transformer-XL large, evaluation, segment 128, memory 1600", 6, "inference",
-        lambda _: words(1, 128, count=4), carries_memory=True,
+        "Transformer-XL large, evaluation, segment 128, memory 1600",
+        6,
+        "inference",
+        lambda _: words(1, 128, count=4),
+        carries_memory=True,
     ),
     "xl-generate": _transfo_xl("Transformer-XL large, generation, per token", 25, "generation", lambda _: words(1, 8)),
     "xl-train": _transfo_xl(
-        "Transformer-XL base, training step, 4 x 150", 2, "training",
-        lambda _: words(4, 150), config=TRANSFO_XL_BASE, layers=16, carries_memory=True,
+        "Transformer-XL base, training step, 4 x 150",
+        2,
+        "training",
+        lambda _: words(4, 150),
+        config=TRANSFO_XL_BASE,
+        layers=16,
+        carries_memory=True,
     ),
     "8x128": _encoder(
-        "XLNet-base inference, 8 x 128", 2.3, "inference", lambda _: pairs(8, 128), also=("bfloat16", "int8"),
+        "XLNet-base inference, 8 x 128",
+        2.3,
+        "inference",
+        lambda _: pairs(8, 128),
+        also=("bfloat16", "int8"),
     ),
     "2x512": _encoder("XLNet-base inference, 2 x 512", 3.3, "inference", lambda _: pairs(2, 512)),
     "mrpc": _classifier(
-        "XLNet-base classification, MRPC batch of 32", 3, "inference", lambda data: mrpc(data, 2, False),
+        "XLNet-base classification, MRPC batch of 32",
+        3,
+        "inference",
+        lambda data: mrpc(data, 2, False),
     ),
     "mrpc-train": _classifier(
-        "XLNet-base fine-tuning step, MRPC batch of 32", 2.5, "training", lambda data: mrpc(data, 1, True),
+        "XLNet-base fine-tuning step, MRPC batch of 32",
+        2.5,
+        "training",
+        lambda data: mrpc(data, 1, True),
     ),
     "2x512-train": _classifier("XLNet-base fine-tuning step, 2 x 512", 2.5, "training", lambda _: pairs(2, 512, True)),
     "pretrain": _xlnet_lm(
-        "XLNet-base pretraining step, 2 x 512, memory 384, 85 targets", 2.5, "training",
-        pretraining, config=_PRETRAINING, layers=6, carries_memory=True,
+        "XLNet-base pretraining step, 2 x 512, memory 384, 85 targets",
+        2.5,
+        "training",
+        pretraining,
+        config=_PRETRAINING,
+        layers=6,
+        carries_memory=True,
     ),
     "generate": _xlnet_lm(
-        "XLNet-base generation after 512 tokens, per token", 10, "generation", lambda _: pairs(1, 512),
+        "XLNet-base generation after 512 tokens, per token",
+        10,
+        "generation",
+        lambda _: pairs(1, 512),
     ),
     "4096": _encoder("XLNet-base inference, 1 x 4,096", None, "inference", lambda _: pairs(1, 4096), layers=2),
-}  # fmt: skip
+}

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
-from ..modeling.model_card import model_card
+from ..hub.cards import model_card
 from . import transfo_xl_pytorch, transfo_xl_tensorflow, xlnet_tensorflow
 from .checkpoint import Checkpoint, ConversionError, Converted, Settings
 from .sources import Source, open_source

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..modeling.configuration_transfo_xl import TransfoXLConfig
-from ..modeling.heads_transfo_xl import TransfoXLForSequenceClassification, TransfoXLLMHeadModel
-from ..modeling.modeling_transfo_xl import TransfoXLModel
+from ..modeling.transfo_xl.config import TransfoXLConfig
+from ..modeling.transfo_xl.heads import TransfoXLForSequenceClassification, TransfoXLLMHeadModel
+from ..modeling.transfo_xl.model import TransfoXLModel
 from .checkpoint import Checkpoint, ConversionError, Converted, Settings
 from .transfo_xl_tensorflow import LENGTHS
 from .transformers_folder import read_json

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..modeling.configuration_transfo_xl import TransfoXLConfig
-from ..modeling.heads_transfo_xl import TransfoXLLMHeadModel
-from ..modeling.positions import frequencies
+from ..modeling.attention.positions import frequencies
+from ..modeling.transfo_xl.config import TransfoXLConfig
+from ..modeling.transfo_xl.heads import TransfoXLLMHeadModel
 from .checkpoint import Checkpoint, ConversionError, Converted, Settings
 
 EMBEDDING, SOFTMAX = "transformer/adaptive_embed", "transformer/adaptive_softmax"

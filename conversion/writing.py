@@ -13,9 +13,18 @@ from transformers.core_model_loading import revert_weight_conversion
 from .checkpoint import ConversionError, Converted
 
 MODEL_FILES = (
-    "*config.json", "*.safetensors", "*.safetensors.index.json", "pytorch_model*", "tokenizer.json", "spiece.model",
-    "vocab.pkl", "vocab.bin", "special_tokens_map.json", "added_tokens.json", "README.md",
-)  # fmt: skip
+    "*config.json",
+    "*.safetensors",
+    "*.safetensors.index.json",
+    "pytorch_model*",
+    "tokenizer.json",
+    "spiece.model",
+    "vocab.pkl",
+    "vocab.bin",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "README.md",
+)
 
 
 def checked_weights(converted: Converted) -> dict[str, Tensor]:

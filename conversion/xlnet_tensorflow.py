@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..modeling.configuration_xlnet import XLNetConfig
-from ..modeling.heads_xlnet import XLNetForMultipleChoice, XLNetForSequenceClassification
-from ..modeling.heads_xlnet_lm import XLNetLMHeadModel
-from ..modeling.heads_xlnet_qa import XLNetForQuestionAnswering
-from ..modeling.modeling_xlnet import XLNetModel
-from ..modeling.xlnet_format import PROJECTIONS, to_linear
+from ..modeling.xlnet.config import XLNetConfig
+from ..modeling.xlnet.file_format import PROJECTIONS, to_linear
+from ..modeling.xlnet.heads import XLNetForMultipleChoice, XLNetForSequenceClassification
+from ..modeling.xlnet.lm_head import XLNetLMHeadModel
+from ..modeling.xlnet.model import XLNetModel
+from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering
 from .checkpoint import Checkpoint, ConversionError, Converted, Settings
 
 BODY, SUMMARY = "model/transformer", "model/sequnece_summary"  # Spelt so in the checkpoints.
@@ -24,9 +24,13 @@ LAYER_MODULES = {
     "ff/layer_2": "ff.layer_2",
 }
 SQUAD_MODULES = (
-    "start_logits/dense", "end_logits/dense_0", "end_logits/LayerNorm", "end_logits/dense_1",
-    "answer_class/dense_0", "answer_class/dense_1",
-)  # fmt: skip
+    "start_logits/dense",
+    "end_logits/dense_0",
+    "end_logits/LayerNorm",
+    "end_logits/dense_1",
+    "answer_class/dense_0",
+    "answer_class/dense_1",
+)
 POOLING_NAMES = {"q": "query", "k": "key", "v": "value", "o": "output"}
 RELEASED = {(12, 768, 12, 32_000): "the size of XLNet-Base", (24, 1024, 16, 32_000): "the size of XLNet-Large"}
 ACTIVATIONS = {"gelu": "gelu_new", "relu": "relu"}

@@ -18,9 +18,19 @@ training_arguments, arguments = parser.parse_args_into_dataclasses()
 with Path(arguments.train_file).open(encoding="utf-8") as lines:
     tokenizer = TransfoXLTokenizer.from_text(lines, "word")
 config = TransfoXLConfig(
-    vocab_size=len(tokenizer), n_layer=2, d_model=128, d_embed=128, n_head=4, d_head=32, d_inner=512, div_val=1,
-    pre_lnorm=True, mem_len=64, same_length=False, clamp_len=64,
-)  # fmt: skip
+    vocab_size=len(tokenizer),
+    n_layer=2,
+    d_model=128,
+    d_embed=128,
+    n_head=4,
+    d_head=32,
+    d_inner=512,
+    div_val=1,
+    pre_lnorm=True,
+    mem_len=64,
+    same_length=False,
+    clamp_len=64,
+)
 trainer = MemoryTrainer(
     AutoModelForCausalLM.from_config(config),
     training_arguments,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from .memory import Memory
+from .memory.recurrence import Memory
 from .tracing import is_tracing
 
 IGNORE_INDEX = -100

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .attention import Keys
-from .masks import Scope
-from .memory import LayerMemory
+from .attention.masks import Scope
+from .attention.scores import Keys
+from .memory.recurrence import LayerMemory
+from .memory.track import Track
 from .padding import Packing
 from .tracing import is_tracing
-from .track import Track
 
 Core = Callable[[Tensor, Keys, Scope, float], tuple[Tensor, Tensor | None]]
 

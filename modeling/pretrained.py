@@ -1,15 +1,14 @@
 """What the classes of both models share towards transformers."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from huggingface_hub import HfApi
 from transformers import PreTrainedModel
 
-from .attention import naive_attention
-from .blocked_attention import blocked_attention
-from .fused_attention import fused_attention
+from .attention.blocked import blocked_attention
+from .attention.fused import fused_attention
+from .attention.scores import naive_attention
 from .layers import Core
-from .model_card import model_card
 
 CORES: dict[str, Core] = {"eager": naive_attention, "sdpa": blocked_attention, "triton": fused_attention}
 """By `attn_implementation`."""
@@ -23,6 +22,8 @@ class RecurrentPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     # Losses are means unless a head says otherwise, so Trainer must scale them for gradient accumulation.
     accepts_loss_kwargs = False
+    before_push: ClassVar[Callable[[PreTrainedModel, str, dict[str, Any]], None] | None] = None
+    """Set by the package, since model cards are no part of the remote code."""
 
     if TYPE_CHECKING:  # transformers leaves these without annotations.
 
@@ -38,12 +39,8 @@ class RecurrentPreTrainedModel(PreTrainedModel):
 
     def push_to_hub(self, repo_id: str, **options: Any) -> Any:
         """Push as usual. A repository without a model card gets one that says how to load the model."""
-        api = HfApi(token=options.get("token"))
-        repo_id = api.create_repo(repo_id, private=options.get("private"), exist_ok=True).repo_id
-        if not (options.get("create_pr") or options.get("revision") or api.file_exists(repo_id, "README.md")):
-            self.config.architectures = [type(self).__name__]
-            card = model_card(self.config, repo_id, base_model=self.name_or_path)
-            api.upload_file(path_or_fileobj=str(card).encode(), path_in_repo="README.md", repo_id=repo_id)
+        if RecurrentPreTrainedModel.before_push:
+            RecurrentPreTrainedModel.before_push(self, repo_id, options)
         return super().push_to_hub(repo_id, **options)
 
 

@@ -7,17 +7,17 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from .attention.masks import Scope
+from .attention.positions import DistanceRange
 from .layers import LayerPlan, RecurrentLayer
-from .masks import Scope
-from .memory import LayerMemory, Memory
+from .memory.position_cache import PositionCache, with_room
+from .memory.recurrence import LayerMemory, Memory
+from .memory.retention import Retention
+from .memory.stamp import WeightStamp
+from .memory.track import Track
 from .padding import Packing, take_positions
-from .position_cache import PositionCache, with_room
-from .positions import DistanceRange
 from .pretrained import CORES, ConfigField, RecurrentPreTrainedModel
-from .retention import Retention
-from .stamp import WeightStamp
 from .tracing import is_tracing
-from .track import Track
 
 MAX_CACHED_LONE_SEGMENT = 1024
 """A longer bidirectional input without memory is taken to stand alone, and leaves no keys or values behind."""

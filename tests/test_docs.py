@@ -15,8 +15,8 @@ from helpers import REFERENCE, ROOT, python, saved_with_tokenizer, shared, story
 
 import transformers_xl as xl
 from transformers_xl import cli
-from transformers_xl.training.task_data import TaskData
-from transformers_xl.training.tasks import TASKS
+from transformers_xl.reading.task_data import TaskData
+from transformers_xl.tasks.catalogue import TASKS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = ["--max-steps", "2", "--per-device-train-batch-size", "2"]

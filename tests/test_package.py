@@ -10,10 +10,10 @@ from helpers import ROOT, cli_error, close, python, run_cli, saved_with_tokenize
 from transformers import AutoTokenizer
 
 import transformers_xl as xl
-from transformers_xl import demo
-from transformers_xl.cli import COMMANDS, main
+from transformers_xl.cli import demo
+from transformers_xl.cli.commands import COMMANDS, main
 
-PARTS = ("modeling", "tokenization", "conversion", "training")
+PARTS = ("modeling", "tokenization", "conversion")
 TRANSFORMERS_STACK = {"torch", "transformers", "huggingface_hub", "tokenizers", "sentencepiece", "google", "triton"}
 
 
@@ -26,12 +26,12 @@ def imports(file):
 
 
 def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "tests", "docs", "runs", "demo-output", "build", "*.egg-info", "__pycache__")
+    ignored = shutil.ignore_patterns(".*", "tests", "docs", "demo-output", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=ignored)
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, tmp_path / "checkout")
     (wheel,) = tmp_path.glob("*.whl")
     expected = {f"transformers_xl/{file.relative_to(ROOT)}" for part in PARTS for file in (ROOT / part).rglob("*.py")}
-    expected |= {f"transformers_xl/{file.name}" for file in (ROOT / "transformers_xl").glob("*.py")} | {
+    expected |= {str(file.relative_to(ROOT)) for file in (ROOT / "transformers_xl").rglob("*.py")} | {
         "transformers_xl/py.typed"
     }
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
@@ -56,7 +56,7 @@ def test_the_base_install_needs_no_extra():
     python(
         "-c",
         f"import sys; sys.modules.update(dict.fromkeys({extras}))\n"
-        "from transformers_xl import *; import transformers_xl.demo",
+        "from transformers_xl import *; import transformers_xl.cli.demo",
     )
 
 
@@ -107,7 +107,7 @@ def test_the_demo(monkeypatch, capsys):
 
 @pytest.mark.parametrize("cls, pictures", [(xl.XLNetLMHeadModel, 3), (xl.TransfoXLLMHeadModel, 2)])
 def test_inspect_draws_terms_that_explain_the_weights(cls, pictures, tmp_path, capsys):
-    from transformers_xl.inspection import record_attention
+    from transformers_xl.inference.inspection import record_attention
 
     folder = saved_with_tokenizer(cls, tmp_path / "model")
     report = run_cli(

@@ -182,9 +182,17 @@ class _Operations(dict[int, Callable[[Any], Any]]):
             pickle.BYTEARRAY8: lambda m: m.sized("<Q", bytes),
         }
         refused = (
-            pickle.INST, pickle.OBJ, pickle.NEWOBJ_EX, pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.FROZENSET,
-            pickle.LONG4, pickle.NEXT_BUFFER, pickle.READONLY_BUFFER,
-        )  # fmt: skip
+            pickle.INST,
+            pickle.OBJ,
+            pickle.NEWOBJ_EX,
+            pickle.EXT1,
+            pickle.EXT2,
+            pickle.EXT4,
+            pickle.FROZENSET,
+            pickle.LONG4,
+            pickle.NEXT_BUFFER,
+            pickle.READONLY_BUFFER,
+        )
         standard = {code: run for code, run in pickle._Unpickler.dispatch.items() if bytes([code]) not in refused}
         super().__init__(standard | {code[0]: run for code, run in replaced.items()})
         self.count = 0

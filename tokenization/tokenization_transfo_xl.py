@@ -68,9 +68,13 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
             self._tokenizer = self._backend(ids, kwargs["unk_token"])
         kwargs["auto_map"] = {"AutoTokenizer": ["tokenization_transfo_xl.TransfoXLTokenizer", None]}
         super().__init__(
-            unit=unit, lower_case=lower_case, corpus_split=corpus_split, space_symbol=space_symbol,
-            keep_newlines=keep_newlines, **kwargs,
-        )  # fmt: skip
+            unit=unit,
+            lower_case=lower_case,
+            corpus_split=corpus_split,
+            space_symbol=space_symbol,
+            keep_newlines=keep_newlines,
+            **kwargs,
+        )
 
     def _backend(self, ids: dict[str, int], unknown: object) -> Tokenizer:
         backend = Tokenizer(models.WordLevel(ids, unk_token=str(unknown or "<unk>")))

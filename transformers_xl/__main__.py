@@ -1,5 +1,5 @@
 """`python -m transformers_xl`, which is also how `torchrun -m transformers_xl` starts a command."""
 
-from .cli import main
+from .cli.commands import main
 
 raise SystemExit(main())

@@ -1,0 +1,249 @@
+"""Triton kernels for relative attention. Like FlashAttention they work in tiles and never store the score matrix.
+
+A tile of BLOCK queries and BLOCK keys spans 2 * BLOCK - 1 distances. The position term multiplies the queries with that
+window of position keys, and the relative shift is a gather within the tile. The backward pass recomputes each tile.
+
+All kernels take the same groups of arguments:
+    inputs: content queries, position queries [B, H, Q, D] (biased and scaled), segment steps [B, H, Q], keys,
+        values [B, H, K, D], position keys [G, H, R, D]
+    masks: key mask [B, K], permutation mask [B, Q, Q], segment ids [B, K], reach [B], dropout seed [1]
+    sizes: H, Q, K, R, the distance of the first position key, rows per direction
+"""
+
+# mypy: ignore-errors
+# Triton compiles these functions itself, and reads any annotation as a type of its own.
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError('attn_implementation="triton" needs the triton package.') from error
+
+CAUSAL, WINDOW, PADDING, PERMUTATION, SEGMENTS, SEES_SELF, DROPOUT = (tl.constexpr(1 << bit) for bit in range(7))
+
+
+@triton.jit
+def _load_rows(base, rows, count, D: tl.constexpr, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)[None, :]
+    inside = (rows[:, None] >= 0) & (rows[:, None] < count) & (columns < D)
+    return tl.load(base + rows[:, None] * D + columns, mask=inside, other=0.0)
+
+
+@triton.jit
+def _store_rows(base, rows, count, tile, D: tl.constexpr, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)[None, :]
+    inside = (rows[:, None] < count) & (columns < D)
+    tl.store(base + rows[:, None] * D + columns, tile.to(base.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _dot(left, right):
+    return tl.dot(left.to(right.dtype), right, input_precision="ieee")
+
+
+@triton.jit
+def _load_queries(inputs, sizes, head, first, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    rows, count = first + tl.arange(0, BLOCK), sizes[1]
+    content = _load_rows(inputs[0] + head * count * D, rows, count, D, WIDTH)
+    position = _load_rows(inputs[1] + head * count * D, rows, count, D, WIDTH)
+    return content, position, tl.load(inputs[2] + head * count + rows, mask=rows < count, other=0.0)
+
+
+@triton.jit
+def _load_keys(inputs, sizes, head, first, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    rows, count = first + tl.arange(0, BLOCK), sizes[2]
+    keys = _load_rows(inputs[3] + head * count * D, rows, count, D, WIDTH)
+    return keys, _load_rows(inputs[4] + head * count * D, rows, count, D, WIDTH)
+
+
+@triton.jit
+def _load_window(
+    inputs, sizes, head, first_query, first_key, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    """The position keys that a tile needs, with the offset of this head's and the rows among them."""
+    heads, query_len, key_len, distance_len, far, rows_per_direction = sizes
+    offset = (head // heads // rows_per_direction * heads + head % heads) * distance_len * D
+    farthest = key_len - query_len + first_query + BLOCK - 1 - first_key
+    rows = far - farthest + tl.arange(0, 2 * BLOCK)
+    return _load_rows(inputs[5] + offset, rows, distance_len, D, WIDTH), offset, rows
+
+
+@triton.jit
+def _scores(
+    queries, keys, window, masks, sizes, head, first_query, first_key, FLAGS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """A tile of scores, minus infinity where hidden, and where the key is in another segment."""
+    content, position, step = queries
+    batch, query_len, key_len = head // sizes[0], sizes[1], sizes[2]
+    memory_len = key_len - query_len
+    down, across = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
+    rows, columns = first_query + down, first_key + across
+    distances, inside = memory_len + rows - columns, (rows < query_len) & (columns < key_len)
+
+    scores = _dot(content, tl.trans(keys)) + tl.gather(_dot(position, tl.trans(window)), BLOCK - 1 - down + across, 1)
+    in_other = inside
+    if SEGMENTS & FLAGS:
+        own = tl.load(masks[2] + batch * key_len + memory_len + rows, mask=rows < query_len, other=0)
+        in_other = own != tl.load(masks[2] + batch * key_len + columns, mask=columns < key_len, other=0)
+        scores += tl.where(in_other, step[:, None], 0.0)
+
+    visible = inside
+    if CAUSAL & FLAGS:
+        visible &= distances >= 0
+    if WINDOW & FLAGS:
+        visible &= distances <= tl.load(masks[3] + batch)
+    if PADDING & FLAGS:
+        visible &= tl.load(masks[0] + batch * key_len + columns, mask=columns < key_len, other=0) != 0
+    if PERMUTATION & FLAGS:
+        entries = masks[1] + (batch * query_len + rows) * query_len + columns - memory_len
+        visible &= tl.load(entries, mask=inside & (columns >= memory_len), other=0) == 0
+    if SEES_SELF & FLAGS:
+        visible |= inside & (distances == 0)
+    return tl.where(visible, scores, float("-inf")), in_other
+
+
+@triton.jit
+def _dropped(tile, masks, sizes, head, first_query, first_key, dropout, FLAGS: tl.constexpr, BLOCK: tl.constexpr):
+    """Dropout that depends only on the seed and the place, so that the backward pass can draw it again."""
+    if DROPOUT & FLAGS:
+        rows = (first_query + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
+        draws = tl.rand(tl.load(masks[4]) + head, rows * sizes[2] + first_key + tl.arange(0, BLOCK)[None, :])
+        tile = tl.where(draws >= dropout, tile / (1 - dropout), 0.0)
+    return tile
+
+
+@triton.jit
+def _key_range(masks, sizes, head, first_query, FLAGS: tl.constexpr, BLOCK: tl.constexpr):
+    """The tiles of keys that the window and the causal mask leave to a tile of queries."""
+    slot = sizes[2] - sizes[1] + first_query
+    start, stop = slot * 0, slot * 0 + sizes[2]
+    if WINDOW & FLAGS:
+        start = tl.maximum(slot - tl.load(masks[3] + head // sizes[0]), 0) // BLOCK * BLOCK
+    if CAUSAL & FLAGS:
+        stop = tl.minimum(stop, slot + BLOCK)
+    return start, stop
+
+
+@triton.jit
+def forward_kernel(
+    inputs,
+    masks,
+    sizes,
+    dropout,
+    output,
+    log_sums,
+    FLAGS: tl.constexpr,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    head, first_query = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    queries = _load_queries(inputs, sizes, head, first_query, D, WIDTH, BLOCK)
+    highest, total = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
+    result = tl.zeros([BLOCK, WIDTH], tl.float32)
+    start, stop = _key_range(masks, sizes, head, first_query, FLAGS, BLOCK)
+    for first_key in range(start, stop, BLOCK):
+        keys, values = _load_keys(inputs, sizes, head, first_key, D, WIDTH, BLOCK)
+        window = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)[0]
+        scores, _ = _scores(queries, keys, window, masks, sizes, head, first_query, first_key, FLAGS, BLOCK)
+        # The running softmax of Milakov and Gimelshein (2018).
+        new_highest = tl.maximum(highest, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - new_highest[:, None]), tl.exp(highest - new_highest)
+        total, highest = total * shrink + tl.sum(weights, 1), new_highest
+        weights = _dropped(weights, masks, sizes, head, first_query, first_key, dropout, FLAGS, BLOCK)
+        result = result * shrink[:, None] + _dot(weights, values)
+    total = tl.where(total > 0, total, 1.0)  # A query that sees nothing gets zeros.
+    rows, query_len = first_query + tl.arange(0, BLOCK), sizes[1]
+    _store_rows(output + head * query_len * D, rows, query_len, result / total[:, None], D, WIDTH)
+    tl.store(log_sums + head * query_len + rows, highest + tl.log(total), mask=rows < query_len)
+
+
+@triton.jit
+def _load_upstream(upstream, sizes, head, first, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """The output's gradient, the log of each softmax's sum, and each row's sum of output times gradient."""
+    rows, count = first + tl.arange(0, BLOCK), sizes[1]
+    log_sums = tl.load(upstream[1] + head * count + rows, mask=rows < count, other=0.0)
+    products = tl.load(upstream[2] + head * count + rows, mask=rows < count, other=0.0)
+    return _load_rows(upstream[0] + head * count * D, rows, count, D, WIDTH), log_sums, products
+
+
+@triton.jit
+def query_gradients_kernel(
+    inputs,
+    masks,
+    sizes,
+    dropout,
+    upstream,
+    gradients,
+    FLAGS: tl.constexpr,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """The gradients of both queries and the segment steps, and this tile's share of the position keys'."""
+    head, first_query = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    queries = _load_queries(inputs, sizes, head, first_query, D, WIDTH, BLOCK)
+    d_output, log_sums, products = _load_upstream(upstream, sizes, head, first_query, D, WIDTH, BLOCK)
+    d_content, d_position = tl.zeros([BLOCK, WIDTH], tl.float32), tl.zeros([BLOCK, WIDTH], tl.float32)
+    d_step, columns = tl.zeros([BLOCK], tl.float32), tl.arange(0, WIDTH)[None, :]
+    # The shift, undone: for each query and each distance of the window, the key at that distance.
+    unshift = tl.arange(0, 2 * BLOCK)[None, :] - (BLOCK - 1 - tl.arange(0, BLOCK)[:, None])
+    in_tile = (unshift >= 0) & (unshift < BLOCK)
+    start, stop = _key_range(masks, sizes, head, first_query, FLAGS, BLOCK)
+    for first_key in range(start, stop, BLOCK):
+        keys, values = _load_keys(inputs, sizes, head, first_key, D, WIDTH, BLOCK)
+        window, offset, distances = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)
+        scores, in_other = _scores(queries, keys, window, masks, sizes, head, first_query, first_key, FLAGS, BLOCK)
+        d_weights = _dot(d_output, tl.trans(values))
+        d_weights = _dropped(d_weights, masks, sizes, head, first_query, first_key, dropout, FLAGS, BLOCK)
+        d_scores = tl.exp(scores - log_sums[:, None]) * (d_weights - products[:, None])
+        d_content += _dot(d_scores, keys)
+        if SEGMENTS & FLAGS:
+            d_step += tl.sum(tl.where(in_other, d_scores, 0.0), 1)
+        by_distance = tl.where(in_tile, tl.gather(d_scores, tl.where(in_tile, unshift, 0), 1), 0.0)
+        d_position += _dot(by_distance, window)
+        inside = (distances[:, None] >= 0) & (distances[:, None] < sizes[3]) & (columns < D)
+        d_window = _dot(tl.trans(by_distance), queries[1])
+        tl.atomic_add(gradients[5] + offset + distances[:, None] * D + columns, d_window, mask=inside, sem="relaxed")
+    rows, query_len = first_query + tl.arange(0, BLOCK), sizes[1]
+    _store_rows(gradients[0] + head * query_len * D, rows, query_len, d_content, D, WIDTH)
+    _store_rows(gradients[1] + head * query_len * D, rows, query_len, d_position, D, WIDTH)
+    tl.store(gradients[2] + head * query_len + rows, d_step, mask=rows < query_len)
+
+
+@triton.jit
+def key_gradients_kernel(
+    inputs,
+    masks,
+    sizes,
+    dropout,
+    upstream,
+    gradients,
+    FLAGS: tl.constexpr,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """The gradients of keys and values."""
+    head, first_key = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    keys, values = _load_keys(inputs, sizes, head, first_key, D, WIDTH, BLOCK)
+    d_keys, d_values = tl.zeros([BLOCK, WIDTH], tl.float32), tl.zeros([BLOCK, WIDTH], tl.float32)
+    position = first_key - (sizes[2] - sizes[1])
+    start, stop = position * 0, position * 0 + sizes[1]
+    if CAUSAL & FLAGS:
+        start = tl.maximum(position, 0) // BLOCK * BLOCK
+    if WINDOW & FLAGS:
+        stop = tl.minimum(stop, position + BLOCK + tl.load(masks[3] + head // sizes[0]))
+    for first_query in range(start, stop, BLOCK):
+        queries = _load_queries(inputs, sizes, head, first_query, D, WIDTH, BLOCK)
+        d_output, log_sums, products = _load_upstream(upstream, sizes, head, first_query, D, WIDTH, BLOCK)
+        window = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)[0]
+        scores, _ = _scores(queries, keys, window, masks, sizes, head, first_query, first_key, FLAGS, BLOCK)
+        weights = tl.exp(scores - log_sums[:, None])
+        kept = _dropped(weights, masks, sizes, head, first_query, first_key, dropout, FLAGS, BLOCK)
+        d_values += _dot(tl.trans(kept), d_output)
+        d_scores = kept * _dot(d_output, tl.trans(values)) - weights * products[:, None]
+        d_keys += _dot(tl.trans(d_scores), queries[0])
+    rows, key_len = first_key + tl.arange(0, BLOCK), sizes[2]
+    _store_rows(gradients[3] + head * key_len * D, rows, key_len, d_keys, D, WIDTH)
+    _store_rows(gradients[4] + head * key_len * D, rows, key_len, d_values, D, WIDTH)

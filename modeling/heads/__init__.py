@@ -1,0 +1,1 @@
+"""What the heads of both models share: losses, generation and long documents."""

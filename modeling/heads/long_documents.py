@@ -1,0 +1,71 @@
+"""Classifying a text of any length by reading it in segments, with memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from ..outputs import LogitsOutput
+from ..padding import padding_first
+from .losses import classification_loss
+
+
+def needs_segments(config: PreTrainedConfig, length: int) -> bool:
+    segment_len = getattr(config, "segment_len", None)
+    return segment_len is not None and length > segment_len
+
+
+def classify_in_segments(
+    model: Any,
+    inputs: dict[str, Tensor | None],
+    mask: Tensor | None,
+    mems: Sequence[Tensor] | None,
+    labels: Tensor | None,
+    ending: int,
+    mem_len: int,
+) -> LogitsOutput:
+    """Run a classifier on each segment of `inputs` [B, L, ...], and pool its logits.
+
+    The last `ending` tokens of a text (XLNet's `<sep>` `<cls>`) close each of its segments. A class gets its highest
+    logit in any segment, so evidence counts wherever it lies; a regression gets the mean by length. Reading only the
+    last segment would not do, since the memory reaches a few segments back and passes no gradient.
+    """
+    config = model.config
+    given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+    tokens = next(iter(given.values()))
+    mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask
+    order, step = padding_first(mask), config.segment_len - ending
+    length = mask.shape[1]
+    first, body_stop = length - mask.sum(dim=1), length - ending  # Where each text lies in `order`.
+    is_regression = config.problem_type == "regression" or config.num_labels == 1
+
+    rows, logits = torch.arange(len(mask), device=mask.device), None
+    for offset in range(0, length, step):
+        start = first[rows] + offset
+        if offset:
+            unfinished = start < body_stop
+            if not unfinished.any():
+                break
+            if not unfinished.all():
+                rows, start = rows[unfinished], start[unfinished]
+                mems = mems and mems.select_rows(unfinished)  # type: ignore[attr-defined]
+        stop = (start + step).clamp(max=body_stop)
+        body = stop[:, None] + torch.arange(-step, 0, device=mask.device)
+        closing = torch.arange(body_stop, length, device=mask.device).expand(len(rows), -1)
+        real = torch.cat([body >= start[:, None], closing >= first[rows, None]], dim=1)
+        positions = order[rows[:, None], torch.cat([body.clamp(min=0), closing], dim=1)]
+        segment = {name: tensor[rows[:, None], positions] for name, tensor in given.items()}
+        output = model.forward(
+            **segment, attention_mask=real, mems=mems, use_cache=True, mem_len=mem_len, return_dict=True
+        )
+        mems, new = output.mems, output.logits
+        if is_regression:
+            share = (stop - start).clamp(min=1) / (body_stop - first[rows]).clamp(min=1)
+            new = new * share[:, None].to(new)
+        if logits is not None:
+            new = logits.index_copy(0, rows, logits[rows] + new if is_regression else torch.maximum(logits[rows], new))
+        logits = new
+    assert logits is not None
+    return LogitsOutput(loss=None if labels is None else classification_loss(logits, labels, config), logits=logits)

@@ -1,0 +1,70 @@
+"""The losses of the heads. All are computed in at least float32, and are finite when every label is ignored."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import PreTrainedConfig
+
+from ..checks import IGNORE_INDEX, check_ids, check_shape
+
+
+def precise(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def mean_loss(losses: Tensor, labels: Tensor, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+    """Average over the labels that count, or over all those of an accumulated batch if Trainer counted them."""
+    count = (labels != IGNORE_INDEX).sum() if num_items_in_batch is None else num_items_in_batch
+    return losses.sum() / torch.as_tensor(count, device=losses.device).clamp(min=1).reshape(())
+
+
+def label_losses(logits: Tensor, labels: Tensor, name: str = "labels") -> Tensor:
+    """The cross-entropy [...] of logits [..., classes], zero where the label is ignored."""
+    classes = logits.shape[-1]
+    check_shape(name, labels, *logits.shape[:-1])
+    check_ids(name, labels, classes, f"there are {classes} classes", IGNORE_INDEX)
+    flat_labels = labels.flatten().to(logits.device, torch.long)
+    return F.cross_entropy(precise(logits).flatten(0, -2), flat_labels, reduction="none").view(labels.shape)
+
+
+def only_where(counted: Tensor | None, labels: Tensor) -> Tensor:
+    """A copy of `labels` in which the others are ignored. A wrong shape is left for the loss to report."""
+    if counted is None or counted.shape != labels.shape:
+        return labels
+    return labels.masked_fill(~counted.to(labels.device), IGNORE_INDEX)
+
+
+def one_per_row(values: Tensor) -> Tensor:
+    """Accept [B, 1] for [B]."""
+    return values[:, 0] if values.dim() == 2 and values.shape[1] == 1 else values
+
+
+def classification_loss(logits: Tensor, labels: Tensor, config: PreTrainedConfig) -> Tensor:
+    """Regression, single-label or multi-label loss for logits [B, labels], by transformers' `problem_type` rule."""
+    if config.problem_type is None:
+        if logits.shape[-1] == 1:
+            config.problem_type = "regression"
+        elif labels.dtype in (torch.long, torch.int):
+            config.problem_type = "single_label_classification"
+        else:
+            config.problem_type = "multi_label_classification"
+    if config.problem_type == "single_label_classification":
+        labels = one_per_row(labels)
+        return mean_loss(label_losses(logits, labels), labels)
+    logits = one_per_row(precise(logits))
+    targets = check_shape("labels", one_per_row(labels), *logits.shape).to(logits)
+    if config.problem_type == "regression":
+        return F.mse_loss(logits, targets)
+    return F.binary_cross_entropy_with_logits(logits, targets)
+
+
+def span_loss(start_logits: Tensor, end_logits: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    """The mean of the start and end losses for logits [B, T]. A position past the input's end is ignored."""
+
+    def loss(name: str, logits: Tensor, positions: Tensor) -> Tensor:
+        positions = one_per_row(positions)
+        ignored = (positions >= logits.shape[1]) | (positions == IGNORE_INDEX)
+        positions = positions.clamp(min=0).masked_fill(ignored, IGNORE_INDEX)
+        return mean_loss(label_losses(logits, positions, name), positions)
+
+    return (loss("start_positions", start_logits, starts) + loss("end_positions", end_logits, ends)) / 2

@@ -1,0 +1,1 @@
+"""Transformer-XL (Dai, Yang et al., 2019)."""

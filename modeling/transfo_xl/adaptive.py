@@ -1,0 +1,135 @@
+"""Adaptive input embeddings (Baevski and Auli, 2019) and the adaptive softmax (Grave et al., 2017).
+
+The vocabulary is sorted by frequency and cut into clusters. Rare clusters get narrow vectors, and the softmax
+scores a cluster's words only after choosing the cluster.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..checks import IGNORE_INDEX
+from ..heads.losses import precise
+from ..processor import linear, project, project_parts
+from ..tracing import is_tracing
+from .config import TransfoXLConfig
+
+
+def _table_shapes(config: TransfoXLConfig) -> list[tuple[int, int]]:
+    """Rows and width of each table. Clusters of equal width share one."""
+    if config.div_val == 1:
+        return [(config.vocab_size, config.d_embed)]
+    return [(len(ids), config.d_embed // config.div_val**index) for index, ids in enumerate(config.clusters)]
+
+
+class Projections(nn.ParameterList):
+    """Matrices [C, width] between the model and each table, or none if the widths are all the model's."""
+
+    def __init__(self, config: TransfoXLConfig, widths: list[int]) -> None:
+        needed = config.div_val > 1 or config.d_embed != config.d_model
+        super().__init__(nn.Parameter(torch.empty(config.d_model, width)) for width in widths if needed)
+
+    # Offloaded weights are fetched when their module is called, which a plain ParameterList forbids.
+    __call__ = nn.Module.__call__
+
+    def forward(self, index: int, rows: Tensor, to_model: bool) -> Tensor:
+        """From the width of table `index` to the model's, or back."""
+        if not len(self):
+            return rows
+        return linear(rows, self[index] if to_model else self[index].T)
+
+
+class AdaptiveEmbedding(nn.Module):
+    def __init__(self, config: TransfoXLConfig) -> None:
+        super().__init__()
+        self.config = config
+        shapes = _table_shapes(config)
+        self.emb_layers = nn.ModuleList(nn.Embedding(rows, width) for rows, width in shapes)
+        self.emb_projs = Projections(config, [width for _, width in shapes])
+
+    @property
+    def num_embeddings(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.config.d_model
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        """[B, T] -> [B, T, C]"""
+        if len(self.emb_layers) == 1:
+            embedded = self._look_up(0, input_ids)
+        else:
+            # Every table embeds every token. That costs less than a layer's projection, and needs no dynamic shape.
+            embedded = self._look_up(0, input_ids.clamp(max=self.config.clusters[0].stop - 1))
+            for index, ids in enumerate(self.config.clusters[1:], start=1):
+                candidate = self._look_up(index, (input_ids - ids.start).clamp(0, len(ids) - 1))
+                embedded = torch.where((input_ids >= ids.start)[..., None], candidate, embedded)
+        scaled: Tensor = embedded * self.config.d_model**0.5
+        # Autocast narrows the projection's output, but the residual stream keeps the weights' precision.
+        return scaled.to(self.emb_projs[0].dtype) if len(self.emb_projs) else scaled
+
+    def _look_up(self, table: int, rows: Tensor) -> Tensor:
+        vectors: Tensor = self.emb_projs(table, self.emb_layers[table](rows), to_model=True)
+        return vectors
+
+
+class AdaptiveSoftmax(nn.Module):
+    """The head scores the first cluster's words and then each other cluster as a whole."""
+
+    def __init__(self, config: TransfoXLConfig) -> None:
+        super().__init__()
+        self.config = config
+        shapes, tails = _table_shapes(config), len(config.clusters) - 1
+        if tails:
+            self.cluster_weight = nn.Parameter(torch.empty(tails, config.d_embed))
+            self.cluster_bias = nn.Parameter(torch.empty(tails))
+        self.out_layers = nn.ModuleList(nn.Linear(width, rows) for rows, width in shapes)
+        self.out_projs = Projections(config, [config.d_embed // config.div_val**index for index in range(tails + 1)])
+
+    def forward(
+        self, hidden: Tensor, targets: Tensor | None, scored: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The losses [B, T] of `targets` given `hidden` [B, T, C], and the log-probabilities [B, S, V] of `scored`."""
+        log_probs = None if scored is None else self._log_probs(scored)
+        if targets is None:
+            return None, log_probs
+        if log_probs is not None and scored is hidden:
+            losses = F.nll_loss(log_probs.flatten(0, 1), targets.flatten(), reduction="none")
+        else:
+            losses = self._losses(hidden.flatten(0, 1), targets.flatten())
+        return losses.view(targets.shape), log_probs
+
+    def _log_probs(self, hidden: Tensor) -> Tensor:
+        head, *tails = (logits.log_softmax(dim=-1) for logits in self._logits([hidden] * len(self.config.clusters)))
+        if not tails:
+            return head
+        words, clusters = head.split([head.shape[-1] - len(tails), len(tails)], dim=-1)
+        return torch.cat([words, *(tail + clusters[..., index, None] for index, tail in enumerate(tails))], dim=-1)
+
+    def _losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The losses [N]. A tail is scored only for the rows [N, C] whose target lies in it."""
+        first, *tails = self.config.clusters
+        head_targets, tail_rows, tail_targets = targets, [], []
+        for index, ids in enumerate(tails):
+            inside = (targets >= ids.start) & (targets < ids.stop)
+            head_targets = head_targets.masked_fill(inside, len(first) + index)
+            rows = torch.arange(inside.shape[0], device=inside.device) if is_tracing() else inside.nonzero()[:, 0]
+            tail_rows.append(rows)
+            tail_targets.append((targets - ids.start).masked_fill(~inside, IGNORE_INDEX)[rows])
+        head, *tail_logits = self._logits([hidden, *(hidden.index_select(0, rows) for rows in tail_rows)])
+        losses = F.cross_entropy(head, head_targets, reduction="none")
+        for rows, logits, words in zip(tail_rows, tail_logits, tail_targets, strict=True):
+            losses = losses.index_add(0, rows, F.cross_entropy(logits, words, reduction="none"))
+        return losses
+
+    def _logits(self, states: list[Tensor]) -> list[Tensor]:
+        """Each cluster's logits, from its own states [..., C]. The head's end with one for each tail."""
+        states = [self.out_projs(index, rows, to_model=False) for index, rows in enumerate(states)]
+        if len(self.out_layers) == len(states):
+            logits = [project(layer, rows) for layer, rows in zip(self.out_layers, states, strict=True)]
+        else:
+            logits = project_parts(self.out_layers[0], states, [len(ids) for ids in self.config.clusters])
+        if len(logits) > 1:
+            logits[0] = torch.cat([logits[0], F.linear(states[0], self.cluster_weight, self.cluster_bias)], dim=-1)
+        return [precise(part) for part in logits]

@@ -1,0 +1,124 @@
+"""Transformer-XL's config."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.dataclasses import strict
+
+from ..config import RecurrentConfig
+from ..remote_code import joined_source
+
+WIKITEXT_CUTOFFS = (20_000, 40_000, 200_000)
+REMOTE_MODULE = "modeling_transfo_xl"
+"""It imports everything else. With one entry point, all remote classes come from the same copy of the code."""
+REMOTE_CLASSES = {
+    "AutoConfig": "TransfoXLConfig",
+    "AutoModel": "TransfoXLModel",
+    "AutoModelForCausalLM": "TransfoXLLMHeadModel",
+    "AutoModelForSequenceClassification": "TransfoXLForSequenceClassification",
+}
+
+
+@strict
+class TransfoXLConfig(RecurrentConfig):
+    """The fields of transformers 4, whose defaults are the WikiText-103 model.
+
+    Args:
+        cutoffs: The ids at which the adaptive embedding and softmax start a new cluster; `[]` is a plain softmax.
+            By default, WikiText-103's as far as they fit the vocabulary, or none if `adaptive` is false.
+        div_val: Cluster i has the width `d_embed // div_val**i`.
+        tie_projs: For each cluster, whether the softmax shares the embedding's projection. By default all but the
+            first do, or none if `proj_share_all_but_first` is false.
+        mem_len: How many past positions each layer remembers. 0 keeps nothing.
+        clamp_len: If positive, all greater distances are encoded as this one.
+        same_length: Every position sees the same number of keys. It has no effect without a memory.
+        untie_r: Each layer has its own content and position biases.
+        pre_lnorm: Normalise before each sublayer instead of after it.
+        window_follows_memory: With `same_length`, a position sees as many keys as the memory holds, and itself, as in
+            the authors' TensorFlow code. Otherwise it sees `mem_len` keys in all.
+        zero_init_mems: Without `mems`, attend to `mem_len` zero states, as TensorFlow and transformers 4 do.
+            Otherwise start with an empty memory, as the authors' PyTorch code does.
+        tgt_len: The segment length that the model was trained or is usually evaluated with, if known.
+        segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
+    """
+
+    model_type = "transfo-xl"
+
+    vocab_size: int = 267_735
+    cutoffs: list[int] | tuple[int, ...] | None = None
+    d_model: int = 1024
+    d_embed: int = 1024
+    n_head: int = 16
+    d_head: int = 64
+    d_inner: int = 4096
+    div_val: int = 4
+    pre_lnorm: bool = False
+    n_layer: int = 18
+    mem_len: int = 1600
+    clamp_len: int = 1000
+    same_length: bool = True
+    proj_share_all_but_first: bool = True
+    tie_projs: list[bool] | None = None
+    attn_type: int = 0
+    sample_softmax: int = -1
+    adaptive: bool = True
+    dropout: float | int = 0.1
+    dropatt: float | int = 0.0
+    untie_r: bool = True
+    init: str = "normal"
+    init_range: float | int = 0.01
+    proj_init_std: float | int = 0.01
+    init_std: float | int = 0.02
+    layer_norm_epsilon: float = 1e-5
+    window_follows_memory: bool = False
+    zero_init_mems: bool = True
+    tgt_len: int | None = None
+    segment_len: int | None = None
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = 0
+    tie_word_embeddings: bool = True
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self.vocab_size = kwargs.pop("n_token", self.vocab_size)
+        if self.cutoffs is None:
+            self.cutoffs = [cutoff for cutoff in WIKITEXT_CUTOFFS if self.adaptive and cutoff < self.vocab_size]
+        self.cutoffs = list(self.cutoffs)
+        if self.tie_projs is None:
+            self.tie_projs = [False] + [self.proj_share_all_but_first] * len(self.cutoffs)
+        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
+
+    @property
+    def clusters(self) -> list[range]:
+        """The ids in each cluster."""
+        edges = [0, *(self.cutoffs or []), self.vocab_size]
+        return [range(start, stop) for start, stop in zip(edges, edges[1:], strict=False)]
+
+    def validate_architecture(self) -> None:
+        self._check_shared_fields()
+        self._require_positive("d_embed", "div_val")
+        self._require_one_of("init", "normal", "uniform")
+        if self.attn_type != 0:
+            raise ValueError(f"Only attn_type 0, the paper's relative attention, is supported, not {self.attn_type}.")
+        if self.sample_softmax > 0:
+            raise ValueError("A sampled softmax (sample_softmax > 0) is not supported. Use cutoffs instead.")
+        if not all(self.clusters):
+            raise ValueError(f"cutoffs must rise, between 0 and vocab_size {self.vocab_size}, but are {self.cutoffs}.")
+        if self.d_embed < self.div_val ** (len(self.clusters) - 1):
+            raise ValueError(f"div_val {self.div_val} leaves the last cluster no width out of d_embed {self.d_embed}.")
+
+    def save_pretrained(self, save_directory: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
+        """Save with the code that `trust_remote_code=True` needs where this package is not installed."""
+        if self.model_type == TransfoXLConfig.model_type:
+            ours = {auto: f"{REMOTE_MODULE}.{name}" for auto, name in REMOTE_CLASSES.items()}
+            self.auto_map = {**ours, **getattr(self, "auto_map", {})}
+            here = Path(__file__)
+            entry = here if here.stem == REMOTE_MODULE else here.with_name("heads.py")
+            Path(save_directory).mkdir(parents=True, exist_ok=True)
+            Path(save_directory, f"{REMOTE_MODULE}.py").write_text(joined_source(entry), encoding="utf-8")
+        super().save_pretrained(save_directory, push_to_hub, **kwargs)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
+        if cls.__module__ != __name__:  # This class always saves its code. A subclass has to ask.
+            super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]

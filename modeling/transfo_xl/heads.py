@@ -1,0 +1,194 @@
+"""Transformer-XL's heads. `TransfoXLModel.forward` describes the arguments that they share."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..checks import IGNORE_INDEX, check_ids, check_shape, check_tokens, padding_mask
+from ..heads.generation import MemoryGenerationMixin, keep_positions
+from ..heads.long_documents import classify_in_segments, needs_segments
+from ..heads.losses import classification_loss, mean_loss, only_where
+from ..outputs import LanguageModelOutput, LogitsOutput, honours_return_dict
+from ..padding import last_token
+from .adaptive import AdaptiveSoftmax
+from .config import TransfoXLConfig
+from .model import TransfoXLModel
+from .pretrained import TransfoXLPreTrainedModel
+
+LARGE_VOCABULARY = 2**16
+
+
+class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
+    """Transformer-XL as a language model."""
+
+    accepts_loss_kwargs = True
+
+    def __init__(self, config: TransfoXLConfig) -> None:
+        super().__init__(config)
+        self.transformer = TransfoXLModel(config)
+        self.crit = AdaptiveSoftmax(config)
+        self.loss_type = "ForCausalLM"  # Trainer then leaves each row's first label out of its count.
+        self._tied_weights_keys = self._ties()
+        self.post_init()
+
+    def _ties(self) -> dict[str, str]:
+        config, ties = self.config, {}
+        if config.tie_word_embeddings:
+            for table in range(len(self.crit.out_layers)):
+                ties[f"crit.out_layers.{table}.weight"] = f"transformer.word_emb.emb_layers.{table}.weight"
+        for cluster, tied in zip(range(len(self.crit.out_projs)), config.tie_projs or [], strict=False):
+            if tied:
+                table = cluster if config.div_val > 1 else 0
+                ties[f"crit.out_projs.{cluster}"] = f"transformer.word_emb.emb_projs.{table}"
+        return ties
+
+    def get_expanded_tied_weights_keys(self, all_submodels: bool = False) -> dict[str, str]:
+        # transformers would also undo the projections' ties when `tie_word_embeddings` is off.
+        return self._ties()
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.crit.out_layers[-1]
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        self.crit.out_layers[-1] = new_embeddings
+
+    def _prepare_attention_mask_for_generation(self, inputs_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # These vocabularies pad with a real symbol, so only the caller's mask can say what is padding.
+        return torch.ones(inputs_tensor.shape[:2], dtype=torch.long, device=inputs_tensor.device)
+
+    def _next_token_inputs(self, tokens: Tensor) -> dict[str, Any]:
+        # A model without a memory has nowhere else to keep the text so far.
+        return {"logits_to_keep": 1, "mem_len": self.config.mem_len or -1}
+
+    @honours_return_dict
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        mems: Sequence[Tensor] | None = None,
+        head_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        use_cache: bool | None = None,
+        mem_len: int | None = None,
+        logits_to_keep: int | Tensor = 0,
+        output_logits: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **shifted: Tensor | None,
+    ) -> LanguageModelOutput:
+        """Predict each next token. `logits` are normalised log-probabilities.
+
+        Args:
+            labels: [B, T] the tokens themselves, or -100. They are shifted here, so T - 1 of them are scored.
+            shift_labels: [B, T] each position's next token, so that none is lost between segments. It is not in the
+                signature, because Trainer reports no loss unless a batch has every argument with "label" in its name.
+            logits_to_keep: Return the logits of only this many last positions, or of the given ones.
+            output_logits: Whether to return logits. By default yes, except that an adaptive softmax with labels skips
+                them in training, and also in evaluation if it has more than 65,536 words.
+        """
+        shift_labels = shifted.pop("shift_labels", None)
+        if shifted:
+            raise TypeError(f"{type(self).__name__}.forward() got an unexpected keyword argument {min(shifted)!r}")
+        base = self.transformer(
+            input_ids,
+            mems,
+            head_mask,
+            inputs_embeds,
+            output_attentions,
+            output_hidden_states,
+            return_dict=True,
+            attention_mask=attention_mask,
+            use_cache=use_cache,
+            mem_len=mem_len,
+        )
+        hidden = base.last_hidden_state
+        targets = self._targets(labels, shift_labels, attention_mask, hidden)
+        if output_logits is None:
+            costly = self.config.cutoffs and (self.training or self.config.vocab_size > LARGE_VOCABULARY)
+            output_logits = targets is None or not costly
+        losses, logits = self.crit(hidden, targets, keep_positions(hidden, logits_to_keep) if output_logits else None)
+        if targets is None:
+            return LanguageModelOutput(logits=logits, **base.extras())
+        loss = mean_loss(losses, targets, num_items_in_batch)
+        losses = losses[:, :-1] if shift_labels is None else losses
+        return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **base.extras())
+
+    def _targets(
+        self, labels: Tensor | None, shift_labels: Tensor | None, attention_mask: Tensor | None, hidden: Tensor
+    ) -> Tensor | None:
+        """[B, T] what each position predicts. Padding neither predicts nor is predicted."""
+        name, targets = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
+        if targets is None:
+            return None
+        size = self.config.vocab_size
+        check_shape(name, targets, *hidden.shape[:2])
+        check_ids(name, targets, size, f"the vocabulary has {size} tokens", IGNORE_INDEX)
+        targets = targets.to(hidden.device, torch.long)
+        real = padding_mask(attention_mask, None, *hidden.shape[:2])
+        if shift_labels is None:
+            targets = F.pad(only_where(real, targets), (0, 1), value=IGNORE_INDEX)[:, 1:]
+        return only_where(real, targets)
+
+
+class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
+    """Classifies, or regresses on, the last real token."""
+
+    def __init__(self, config: TransfoXLConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels or 0
+        self.transformer = TransfoXLModel(config)
+        self.score = nn.Linear(config.d_model, self.num_labels, bias=False)
+        self.post_init()
+
+    @honours_return_dict
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        mems: Sequence[Tensor] | None = None,
+        head_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        use_cache: bool | None = None,
+        mem_len: int | None = None,
+    ) -> LogitsOutput:
+        """Without `attention_mask`, a text ends before the first `pad_token_id` that follows a token."""
+        batch, length = check_tokens(input_ids, inputs_embeds, self.config)
+        mask = text = padding_mask(attention_mask, None, batch, length)
+        if text is None and input_ids is not None and self.config.pad_token_id is not None:
+            is_pad = input_ids == self.config.pad_token_id
+            mask = (~is_pad).long().cumsum(dim=1) > 0
+            text = mask & ((is_pad & mask).long().cumsum(dim=1) == 0)
+        if needs_segments(self.config, length):
+            inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
+            mem_len = self.config.mem_len if mem_len is None else mem_len
+            return classify_in_segments(self, inputs, text, mems, labels, ending=0, mem_len=mem_len)
+        if text is None:
+            text = cast(Tensor, inputs_embeds if input_ids is None else input_ids).new_ones(batch, length)
+        base = self.transformer(
+            input_ids,
+            mems,
+            head_mask,
+            inputs_embeds,
+            output_attentions,
+            output_hidden_states,
+            return_dict=True,
+            attention_mask=mask,
+            use_cache=use_cache,
+            mem_len=mem_len,
+            _pooled=last_token(text),
+        )
+        logits = self.score(base.last_hidden_state[:, 0])
+        loss = None if labels is None else classification_loss(logits, labels, self.config)
+        return LogitsOutput(loss=loss, logits=logits, **base.extras())

@@ -1,0 +1,1 @@
+"""XLNet (Yang, Dai et al., 2019)."""

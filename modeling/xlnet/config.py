@@ -1,0 +1,75 @@
+"""XLNet's config."""
+
+from typing import Any
+
+from huggingface_hub.dataclasses import strict
+
+from ..config import RecurrentConfig
+
+
+@strict
+class XLNetConfig(RecurrentConfig):
+    """The fields of transformers' XLNet, whose defaults are the large model.
+
+    Args:
+        d_head: The width of a head, which is free. By default `d_model // n_head`.
+        ff_activation: `gelu` is the exact formula. The authors' TensorFlow code has the tanh one.
+        attn_type: `bi` for XLNet, `uni` for left-to-right attention.
+        mem_len: How many past positions each layer remembers. None keeps all, and 0 keeps nothing.
+        reuse_len: If set, only this many positions from the start of each segment enter the memory.
+        bi_data: The second half of each batch is reversed text.
+        clamp_len: If positive, all greater distances are encoded as this one.
+        same_length: With `uni`, each position sees as many keys as the memory holds, and itself.
+        summary_type: Which real token stands for the sequence: `last`, `first` or `cls_index` (the last), or their
+            `mean`, or attention over them (`attn`).
+        start_n_top, end_n_top: The beam widths of `XLNetForQuestionAnswering`.
+        soft_answer_start: In training, judge answerability from the expected start state, as the authors' code does
+            and as inference must. Otherwise from the state at the true start, as transformers does.
+        segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
+    """
+
+    model_type = "xlnet"
+
+    vocab_size: int = 32_000
+    d_model: int = 1024
+    n_layer: int = 24
+    n_head: int = 16
+    d_inner: int = 4096
+    d_head: int | None = None
+    ff_activation: str = "gelu"
+    attn_type: str = "bi"
+    initializer_range: float = 0.02
+    layer_norm_eps: float = 1e-12
+    dropout: float | int = 0.1
+    mem_len: int | None = 512
+    reuse_len: int | None = None
+    use_mems_eval: bool = True
+    use_mems_train: bool = False
+    bi_data: bool = False
+    clamp_len: int = -1
+    same_length: bool = False
+    summary_type: str = "last"
+    summary_use_proj: bool = True
+    summary_activation: str | None = "tanh"
+    summary_last_dropout: float | int = 0.1
+    start_n_top: int = 5
+    end_n_top: int = 5
+    soft_answer_start: bool = False
+    segment_len: int | None = None
+    pad_token_id: int | None = 5
+    bos_token_id: int | None = 1
+    eos_token_id: int | list[int] | None = 2
+    tie_word_embeddings: bool = True
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
+        self._require_positive("n_head")
+        if self.d_head is None:
+            if self.d_model % self.n_head:
+                raise ValueError(f"d_model {self.d_model} is not a multiple of n_head {self.n_head}, so set d_head.")
+            self.d_head = self.d_model // self.n_head
+
+    def validate_architecture(self) -> None:
+        self._check_shared_fields()
+        self._require_one_of("attn_type", "bi", "uni")
+        self._require_one_of("summary_type", "last", "first", "mean", "cls_index", "attn")

@@ -1,0 +1,123 @@
+"""XLNet's language-model head. `XLNetModel.forward` describes the arguments that it shares with the others."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import IGNORE_INDEX, padding_mask
+from ..heads.generation import MemoryGenerationMixin, keep_positions
+from ..heads.losses import label_losses, mean_loss, only_where
+from ..outputs import LanguageModelOutput, honours_return_dict
+from ..processor import project
+from ..tracing import is_tracing
+from .config import XLNetConfig
+from .model import XLNetModel
+from .pretrained import XLNetPreTrainedModel
+
+
+class XLNetLMHeadModel(XLNetPreTrainedModel, MemoryGenerationMixin):
+    """XLNet as a permutation language model.
+
+    It generates in one factorization order: the prompt's tokens see each other, and each new token sees what
+    is before it.
+    """
+
+    _tied_weights_keys = {"lm_loss.weight": "transformer.word_embedding.weight"}
+    accepts_loss_kwargs = True
+
+    def __init__(self, config: XLNetConfig) -> None:
+        super().__init__(config)
+        self.transformer = XLNetModel(config)
+        self.lm_loss: nn.Module = nn.Linear(config.d_model, config.vocab_size)
+        self.post_init()
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.lm_loss
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        self.lm_loss = new_embeddings
+
+    def _next_token_inputs(self, tokens: Tensor) -> dict[str, Any]:
+        after_input = torch.full((tokens.shape[0], 1), tokens.shape[1], device=tokens.device)
+        memory = {"use_mems": True, "mem_len": self.config.mem_len or -1, "reuse_len": 0}
+        return {"target_positions": after_input, "bi_data": False, **memory}
+
+    @honours_return_dict
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        mems: Sequence[Tensor] | None = None,
+        perm_mask: Tensor | None = None,
+        target_mapping: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        input_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_mems: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        *,
+        use_cache: bool | None = None,
+        mem_len: int | None = None,
+        target_positions: Tensor | None = None,
+        input_q: Tensor | None = None,
+        reuse_len: int | None = None,
+        bi_data: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> LanguageModelOutput:
+        """Predict the targets. `labels` [B, P] are their tokens, unshifted, or -100."""
+        base = self.transformer(
+            input_ids,
+            attention_mask,
+            mems,
+            perm_mask,
+            target_mapping,
+            token_type_ids,
+            input_mask,
+            inputs_embeds,
+            use_mems,
+            output_attentions,
+            output_hidden_states,
+            return_dict=True,
+            use_cache=use_cache,
+            mem_len=mem_len,
+            target_positions=target_positions,
+            input_q=input_q,
+            reuse_len=reuse_len,
+            bi_data=bi_data,
+        )
+        logits = project(self.lm_loss, keep_positions(base.last_hidden_state, logits_to_keep))
+        if labels is None:
+            return LanguageModelOutput(logits=logits, **base.extras())
+        batch, length = cast(Tensor, inputs_embeds if input_ids is None else input_ids).shape[:2]
+        if target_mapping is not None:
+            leaks = perm_mask is None
+            labels = only_where(target_mapping.bool().any(dim=-1), labels)
+        elif target_positions is not None:
+            leaks = perm_mask is None and not is_tracing() and bool((target_positions < length).any())
+            labels = only_where(target_positions >= 0, labels)
+        else:
+            leaks = (input_q is None or perm_mask is None) and _copies_input(labels, input_ids)
+            labels = only_where(padding_mask(attention_mask, input_mask, batch, length), labels)
+        if leaks and not is_tracing():
+            warnings.warn(
+                "XLNet can see the tokens that it is asked to predict, so this loss means nothing. Pass a perm_mask "
+                "and a target_mapping for a factorization order, as PermutationCollator does.",
+                stacklevel=2,
+            )
+        losses = label_losses(logits, labels)
+        loss = mean_loss(losses, labels, num_items_in_batch)
+        return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **base.extras())
+
+
+def _copies_input(labels: Tensor, input_ids: Tensor | None) -> bool:
+    if is_tracing() or input_ids is None or labels.shape != input_ids.shape:
+        return False
+    counted = labels != IGNORE_INDEX
+    return bool(counted.any() and (labels == input_ids)[counted].all())

@@ -1,0 +1,212 @@
+"""Corpora, `train`, `pretrain` and `evaluate --file`."""
+
+import gzip
+import json
+import shutil
+import tracemalloc
+
+import pytest
+import torch
+from helpers import cli_error, close, run_cli, saved_with_tokenizer, story
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainingArguments
+
+import transformers_xl as xl
+from transformers_xl.language import corpus as corpus_module
+from transformers_xl.language import text_source
+from transformers_xl.runs.loading import preset_config
+from transformers_xl.runs.presets import PRESETS
+
+SMALL = {
+    "train": ["--preset", "transfo-xl-tiny", "--tgt-len", 8, "--mem-len", 8],
+    "pretrain": ["--preset", "xlnet-tiny", "--seq-len", 24, "--vocab-size", 70],
+}
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(story(150))
+    return tmp_path / "text.txt"
+
+
+def job(command, text, output, *options):
+    sizes = ["--config-overrides", "d_model=32,d_inner=32,dropout=0.1", "--per-device-train-batch-size", 2]
+    return [command, *SMALL[command], *sizes, "--train-file", text, "--output-dir", output, *options]
+
+
+@pytest.mark.parametrize("unit", ["word", "char", "byte", "xlnet"])
+def test_every_way_of_saving_a_text_gives_one_corpus(unit, tmp_path, monkeypatch):
+    clean = story(80) + "café\n"
+    lines = clean.splitlines()
+    tokenizer = (
+        xl.XLNetTokenizer.from_text(lines, 70) if unit == "xlnet" else xl.TransfoXLTokenizer.from_text(lines, unit)
+    )
+    forms = {
+        "clean.txt": clean.encode(),
+        "windows.txt": clean.replace("\n", "\r\n").encode("utf-8-sig"),
+        "unended [1].txt": clean.encode()[:-1],
+        "packed.txt.gz": gzip.compress(clean.encode()),
+        "records.jsonl": "".join(json.dumps({"Text": line}) + "\r\n" for line in lines).encode("utf-8-sig"),
+    }
+    for name, content in forms.items():
+        (tmp_path / name).write_bytes(content)
+    expected = xl.Corpus.from_file(tmp_path / "clean.txt", tokenizer)[:].tolist()
+    assert all(xl.Corpus.from_file(tmp_path / name, tokenizer)[:].tolist() == expected for name in forms)
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "hub/train.jsonl").write_text("".join(json.dumps({"text": line + "\n"}) + "\n" for line in lines))
+    assert xl.Corpus.from_hub(str(tmp_path / "hub"), tokenizer)[:].tolist() == expected
+
+    for module, name, value in (
+        (text_source, "MAX_PIECE", 16),
+        (corpus_module, "BLOCK", 50),
+        (corpus_module, "FORMAT", -1),
+    ):
+        monkeypatch.setattr(module, name, value)
+    in_pieces = xl.Corpus.from_file(tmp_path / "clean.txt", tokenizer)
+    assert in_pieces[:].tolist() == expected and in_pieces[45:160].tolist() == expected[45:160]
+
+
+def test_a_corpus_is_tokenized_once_and_again_after_an_edit(text, monkeypatch):
+    tokenizer = xl.TransfoXLTokenizer.from_text(story(50).splitlines())
+    length = len(xl.Corpus.from_file(text, tokenizer))
+    with monkeypatch.context() as patch:
+        patch.setattr(corpus_module, "_encoded_lines", None)
+        assert len(xl.Corpus.from_file(text, tokenizer)) == length
+    text.write_text(text.read_text() + "coal\n")
+    assert len(xl.Corpus.from_file(text, tokenizer)) == length + 2
+
+
+def test_a_larger_corpus_takes_no_more_memory(text, monkeypatch):
+    monkeypatch.setattr(corpus_module, "BLOCK", 1024)  # So that the smaller corpus also fills the writer's buffer.
+    tokenizer, peaks = xl.TransfoXLTokenizer.from_text(story(50).splitlines()), []
+    for copies in (6, 60):
+        text.write_text(story(1000) * copies)
+        tracemalloc.start()
+        xl.Corpus.from_file(text, tokenizer)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+@pytest.mark.parametrize("command", SMALL)
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (b"", "is empty"),
+        (b"\n \n", "is empty"),
+        (b"a\n", "too short"),
+        ("café\n".encode("latin-1") * 99, "not UTF-8"),
+        (story(99).encode("utf-16"), "not UTF-8"),
+        (None, "No such file"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_corpus_is_named(command, content, message, tmp_path, capsys):
+    if content is not None:
+        (tmp_path / "bad.txt").write_bytes(content)
+    error = cli_error(capsys, *job(command, tmp_path / "bad.txt", tmp_path / "out"))
+    assert message in error and "bad.txt" in error
+
+
+@pytest.mark.parametrize("command", SMALL)
+def test_training_lowers_the_held_out_loss_and_can_go_on(command, text, tmp_path, capsys):
+    (tmp_path / "valid.txt").write_text(story(150, seed=1))
+    held_out = ["--validation-file", tmp_path / "valid.txt"]
+    first = run_cli(capsys, *job(command, text, tmp_path / "a", *held_out, "--max-steps", 2, "--logging-steps", 1))
+    options = ["--train-file", text, *held_out, "--max_steps", 80, "--learning_rate", 5e-3, *SMALL[command][2:4]]
+    second = run_cli(capsys, command, "--model", tmp_path / "a", "--output-dir", tmp_path / "b", *options)
+    assert second["loss"] < first["loss"] - 1
+    logged = json.loads((tmp_path / "a/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
+    assert {"perplexity", "bits_per_token", "tokens_per_second"} <= logged.keys()
+    assert not getattr(AutoConfig.from_pretrained(tmp_path / "b"), "bi_data", False)
+    assert "earlier run" in cli_error(capsys, *job(command, text, tmp_path / "a"))
+
+
+@pytest.mark.parametrize("step", [3, 21])
+@pytest.mark.parametrize("command", SMALL)
+def test_a_resumed_run_ends_with_the_same_weights(command, step, tmp_path, capsys):
+    (tmp_path / "text.txt").write_text(story(40))
+    options = ["--max-steps", 30, "--save-steps", 3, "--save-total-limit", 20, "--gradient-accumulation-steps", 2]
+    options += ["--validation-file", tmp_path / "text.txt", "--eval-steps", 7, "--per-device-eval-batch-size", 2]
+    run_cli(capsys, *job(command, tmp_path / "text.txt", tmp_path / "whole", *options))
+    for kept in (step, step + 3, step + 6):
+        shutil.copytree(tmp_path / f"whole/checkpoint-{kept}", tmp_path / f"killed/checkpoint-{kept}")
+    (tmp_path / f"killed/checkpoint-{step + 3}/optimizer.pt").write_bytes(b"PK")
+    (tmp_path / f"killed/checkpoint-{step + 6}/trainer_state.json").unlink()
+    resumed = job(command, tmp_path / "text.txt", tmp_path / "killed", *options, "--resume-from-checkpoint")
+    assert "number of streams" in cli_error(capsys, *resumed, "--gradient-accumulation-steps", 1)
+    run_cli(capsys, *resumed)
+    close(load_file(tmp_path / "killed/model.safetensors"), load_file(tmp_path / "whole/model.safetensors"), 0)
+
+
+def test_memory_is_carried_reset_and_kept_apart_from_evaluation(tmp_path):
+    folder = saved_with_tokenizer(xl.TransfoXLLMHeadModel, tmp_path, zero_init_mems=False, mem_len=99)
+    (tmp_path / "text.txt").write_text(story(8))
+    model, corpus = (
+        AutoModelForCausalLM.from_pretrained(folder),
+        xl.Corpus.from_file(tmp_path / "text.txt", AutoTokenizer.from_pretrained(folder)),
+    )
+    lengths = []
+    model.register_forward_pre_hook(
+        lambda m, _, kwargs: lengths.append(len(kwargs["mems"][0]) if kwargs["mems"] else 0) if m.training else None,
+        with_kwargs=True,
+    )
+    arguments = TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=2,
+        num_train_epochs=2,
+        eval_strategy="steps",
+        eval_steps=1,
+        save_strategy="no",
+        use_cpu=True,
+    )
+    xl.MemoryTrainer(
+        model, arguments, train_dataset=corpus, eval_dataset=corpus, objective=xl.NextTokenObjective(8)
+    ).train()
+    assert lengths == [first for first in range(0, len(corpus) // 2 - 1, 8) for _ in range(2)] * 2
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
+def test_no_token_is_lost_or_counted_twice(cls, tmp_path):
+    folder = saved_with_tokenizer(cls, tmp_path, same_length=False, zero_init_mems=False)
+    (tmp_path / "text.txt").write_text(story(5))
+    whole, *others = (
+        xl.evaluate_file(folder, tmp_path / "text.txt", tgt_len=length, mem_len=500) for length in (500, 1, 7)
+    )
+    assert whole["tokens"] == whole["tokens_in_file"] - 1
+    assert all(
+        other["tokens"] == whole["tokens"] and other["loss"] == pytest.approx(whole["loss"], abs=1e-5)
+        for other in others
+    )
+    assert xl.evaluate_file(folder, tmp_path / "text.txt", batch_size=3)["tokens"] == 3 * (
+        whole["tokens_in_file"] // 3 - 1
+    )
+
+
+def test_dynamic_evaluation_learns_only_from_the_past(text, tmp_path, capsys):
+    command = ["evaluate", "--model", saved_with_tokenizer(xl.TransfoXLLMHeadModel, tmp_path / "model"), "--file", text]
+    dynamic = ["--dynamic", "--dynamic-learning-rate", 1e-2]
+    assert (
+        run_cli(capsys, *command, *dynamic, "--tgt-len", 32)["loss"]
+        < run_cli(capsys, *command, "--tgt-len", 32)["loss"] - 0.5
+    )
+    one_segment = run_cli(capsys, *command, "--tgt-len", 5000)["loss"]
+    assert run_cli(capsys, *command, *dynamic, "--tgt-len", 5000)["loss"] == pytest.approx(one_segment, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name, vocabulary, millions",
+    [
+        ("enwik8", 204, 277),
+        ("enwik8-base", 204, 41),
+        ("text8", 27, 277),
+        ("wt103-base", 267_735, 151),
+        ("ptb", 10_000, 26),
+    ],
+)
+def test_presets_have_the_papers_sizes(name, vocabulary, millions):
+    tokenizer = xl.TransfoXLTokenizer([str(index) for index in range(vocabulary)])
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(preset_config(PRESETS[f"transfo-xl-{name}"], tokenizer))
+    assert round(model.num_parameters() / 1e6) == millions

@@ -1,0 +1,169 @@
+"""`generate`, scoring and filling blanks."""
+
+import itertools
+
+import pytest
+import torch
+from helpers import cli_error, close, padded, run_cli, saved_with_tokenizer, story, tiny, tokens
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
+
+import transformers_xl as xl
+from transformers_xl.inference import scoring
+
+MODELS = {
+    "xlnet": (xl.XLNetLMHeadModel, {"mem_len": None}),
+    "xlnet-window": (xl.XLNetLMHeadModel, {"mem_len": 6, "reuse_len": 2, "bi_data": True}),
+    "transfo-xl": (xl.TransfoXLLMHeadModel, {"mem_len": 6}),
+    "transfo-xl-empty": (xl.TransfoXLLMHeadModel, {"mem_len": 9, "same_length": False, "zero_init_mems": False}),
+    "transfo-xl-no-memory": (xl.TransfoXLLMHeadModel, {"mem_len": 0}),
+}
+STRATEGIES = [{}, {"num_beams": 3}]
+
+
+@pytest.fixture(params=MODELS)
+def model(request):
+    cls, options = MODELS[request.param]
+    return tiny(cls, eos_token_id=None, **options)
+
+
+def generate(model, *args, **options):
+    torch.manual_seed(0)
+    defaults = {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True, "no_repeat_ngram_size": 2}
+    return model.generate(*args, **{**defaults, **options})
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES, {"do_sample": True, "num_return_sequences": 2}], ids=str)
+def test_the_cache_changes_nothing(model, strategy):
+    ids = tokens(2, 8)
+    cached, uncached = (generate(model, ids, use_cache=flag, **strategy) for flag in (True, False))
+    assert torch.equal(cached.sequences, uncached.sequences)
+    close(cached.logits, uncached.logits)
+
+
+def test_xlnet_decodes_in_one_factorization_order():
+    model = tiny(xl.XLNetLMHeadModel, mem_len=None, eos_token_id=None)
+    output = generate(model, tokens(2, 5))
+    rank = (torch.arange(17) - 4).clamp(min=0)
+    hidden = ((rank[:, None] <= rank) & (rank > 0))[None]
+    close(
+        torch.stack(output.logits, dim=1),
+        model(output.sequences, perm_mask=hidden, target_mapping=torch.eye(17)[None, 5:]).logits,
+    )
+
+
+@pytest.mark.parametrize("mem_len", [0, 6])
+def test_transformer_xl_decodes_as_one_pass_reads(mem_len):
+    model = tiny(xl.TransfoXLLMHeadModel, mem_len=mem_len, eos_token_id=None)
+    output = generate(model, tokens(2, 9))
+    close(torch.stack(output.logits, dim=1), model(output.sequences).logits[:, 8:-1])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padded_prompts_continue_as_if_alone(model, side, strategy):
+    rows, options = [tokens(8), tokens(1), tokens(4)], {"no_repeat_ngram_size": 0, **strategy}
+    together = generate(model, **padded(rows, side), **options)
+    for index, row in enumerate(rows):
+        alone = generate(model, row[None], **options)
+        assert torch.equal(together.sequences[index, 8:], alone.sequences[0, len(row) :])
+        close(together.logits[-1].unflatten(0, (3, -1))[index], alone.logits[-1])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
+@pytest.mark.parametrize(
+    "cls, options", [(xl.TransfoXLLMHeadModel, {}), (xl.XLNetLMHeadModel, {"attn_type": "uni", "mem_len": 99})]
+)
+@torch.no_grad()
+def test_generation_continues_from_mems(cls, options, strategy):
+    model, ids, strategy = (
+        tiny(cls, eos_token_id=None, **options),
+        tokens(2, 11),
+        {"no_repeat_ngram_size": 0, **strategy},
+    )
+    whole, mems = generate(model, ids, **strategy), model(ids[:, :6]).mems
+    for given in (mems, list(mems)):
+        continued = generate(model, ids[:, 6:], mems=given, **strategy)
+        assert torch.equal(continued.sequences, whole.sequences[:, 6:])
+        close(continued.logits, whole.logits)
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
+def test_work_per_token_is_constant_once_the_memory_is_full(cls):
+    model, seen = tiny(cls, mem_len=6, eos_token_id=None), set()
+
+    def note(module, args, kwargs, output):
+        seen.add((kwargs["input_ids"].shape[1], output.mems[0].shape[0], output.mems[0].untyped_storage().nbytes()))
+
+    model.register_forward_hook(note, with_kwargs=True)
+    assert model.generate(tokens(1, 8), max_new_tokens=300).shape == (1, 308)
+    assert len(seen) <= 3 and {length for _, length, _ in seen} == {6}
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
+def test_streaming_and_the_command(cls, tmp_path, capsys):
+    folder = saved_with_tokenizer(cls, tmp_path, eos_token_id=None)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    streamer = TextIteratorStreamer(tokenizer)
+    output = model.generate(**tokenizer("the miller", add_special_tokens=False, return_tensors="pt"), streamer=streamer)
+    assert "".join(streamer) == tokenizer.decode(output[0])
+    command = ["generate", "--model", folder, "--prompt"]
+    assert run_cli(capsys, *command, "the miller", "--no-do-sample", "--max-new-tokens", 20)[
+        "text"
+    ] == tokenizer.decode(output[0])
+    assert "prompt is empty" in cli_error(capsys, *command, "")
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
+def test_scores_do_not_depend_on_batches_or_segments(cls, tmp_path, monkeypatch, capsys):
+    folder = saved_with_tokenizer(cls, tmp_path, mem_len=200)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    texts = [story(2), "", "the miller", story(1, 1)]
+    alone = [xl.score(model, tokenizer, text)[0] for text in texts]
+    assert [score.tokens for score in alone] == [len(tokenizer.tokenize(text)) for text in texts]
+    with pytest.raises(ValueError, match="at least 1"):
+        xl.score(model, tokenizer, texts, batch_size=-1)
+    monkeypatch.setattr(scoring, "SEGMENT_LEN", 3)
+    for actual, expected in zip(xl.score(model, tokenizer, texts), alone, strict=True):
+        assert actual.token_log_probs == pytest.approx(expected.token_log_probs, abs=1e-4)
+    assert run_cli(capsys, "score", "--model", folder, "--text", "the miller")["scores"][0][
+        "log_prob"
+    ] == pytest.approx(alone[2].log_prob, abs=1e-4)
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
+@torch.no_grad()
+def test_the_scores_of_all_sequences_sum_to_one(cls):
+    model = tiny(cls, vocab_size=6, cutoffs=[2])
+    windows = torch.tensor([(0, *sequence) for sequence in itertools.product(range(6), repeat=3)])
+    losses = model(**scoring.left_to_right_inputs(model.config.model_type, windows)).losses
+    assert (-losses.sum(dim=1)).exp().sum().item() == pytest.approx(1, abs=1e-4)
+
+
+@torch.no_grad()
+def test_blanks_are_filled_jointly(tmp_path, capsys):
+    folder = saved_with_tokenizer(xl.XLNetLMHeadModel, tmp_path)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    fillings = xl.fill_blanks(model, tokenizer, "_ _ is a city", top_k=3, num_beams=len(tokenizer))
+
+    # Every pair, by brute force: the second blank's distribution for each first token.
+    inputs = {
+        name: row.repeat(len(tokenizer), 1)
+        for name, row in tokenizer("<mask> <mask> is a city", return_tensors="pt").items()
+    }
+    inputs["input_ids"][:, 0] = torch.arange(len(tokenizer))
+    length = inputs["input_ids"].shape[1]
+    hidden = torch.zeros(1, length, length)
+    hidden[:, :, :2], hidden[:, 1, 0] = 1, 0
+    first, second = (
+        model(**inputs, perm_mask=hidden, target_mapping=torch.eye(length)[None, :2]).logits.log_softmax(-1).unbind(1)
+    )
+    assert (second[20] - second[21]).abs().max() > 0.01
+    best = (first[0, 9:, None] + second[9:, 9:]).flatten().topk(3)
+    assert [filling.log_prob for filling in fillings] == pytest.approx(best.values.tolist(), abs=1e-4)
+    assert [filling.token_ids for filling in fillings] == [
+        [9 + part for part in divmod(i, len(tokenizer) - 9)] for i in best.indices.tolist()
+    ]
+    assert run_cli(capsys, "fill", "--model", folder, "--text", "_ _ is a city")["fillings"][0]["text"].endswith(
+        "is a city"
+    )
+    assert "blanks" in cli_error(capsys, "fill", "--model", folder, "--text", "snake_case")

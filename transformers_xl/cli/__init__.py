@@ -1,0 +1,5 @@
+"""The `transformers-xl` command."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,117 @@
+"""The `transformers-xl` command. Each subcommand calls a Python function and prints what it returns."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+
+from .options import Parser, UsageError
+from .printing import as_json, as_tables
+
+MISTAKES = (ValueError, OSError, StrictDataclassError, SafetensorError, ImportError)
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    functions: tuple[str, ...]
+    """Each as `module:name`, imported when it is needed."""
+    positional: tuple[str, ...] = ()
+
+
+COMMANDS = {
+    "demo": Command("train, reload and use both models on text that ships with Python", ("cli.demo:demo",)),
+    "train": Command("train Transformer-XL on a corpus", ("language.jobs:train",)),
+    "pretrain": Command("pretrain XLNet with the permutation objective", ("language.jobs:pretrain",)),
+    "finetune": Command("fine-tune on a benchmark or your own files", ("tasks.finetuning:finetune",)),
+    "evaluate": Command(
+        "a language model's loss on --file, or a fine-tuned model's scores on --task",
+        ("tasks.finetuning:evaluate_task", "language.jobs:evaluate_file"),
+    ),
+    "predict": Command("predict for each row of a file", ("tasks.prediction:predict",)),
+    "generate": Command("continue a prompt", ("inference.texts:generate_text",)),
+    "fill": Command("fill several blanks jointly with XLNet", ("inference.texts:fill_text",)),
+    "score": Command("the log-probability of texts", ("inference.texts:score_texts",)),
+    "inspect": Command("draw a model's attention on a text", ("inference.inspection:inspect_model",)),
+    "convert": Command("convert an original checkpoint", ("cli.commands:convert",), ("source", "dest")),
+    "push": Command("push a model folder to the Hub", ("hub.pushing:push",), ("folder", "repo_id")),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a wrong command line, and 1 for any other mistake."""
+    name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(metadata.version("transformers-xl") if name == "--version" else _overview())
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise UsageError(f"there is no command {name!r}. Choose from: {', '.join(COMMANDS)}.")
+        function, options = _parse(name, words)
+        wants_json = options.pop("json", False)
+        with redirect_stdout(sys.stderr):  # Trainer prints its progress.
+            result = function(**options)
+    except MISTAKES as error:
+        print(f"transformers-xl: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("transformers-xl: interrupted", file=sys.stderr)
+        return 130
+    if int(os.environ.get("RANK", 0)) == 0:
+        print(as_json(result) if wants_json else result["text"] if name == "generate" else as_tables(result))
+    if argv is None and torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    return 0
+
+
+def _overview() -> str:
+    lines = [f"  {name:10}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(["usage: transformers-xl COMMAND [options]", "", *lines, "", "Each command has its own --help."])
+
+
+def _load(reference: str) -> Callable[..., Any]:
+    module, name = reference.split(":")
+    function: Callable[..., Any] = getattr(import_module(f"..{module}", __package__), name)
+    return function
+
+
+def _parse(name: str, words: Sequence[str]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    command = COMMANDS[name]
+    functions = [_load(reference) for reference in command.functions]
+    described = [_load("conversion.converter:convert"), _hub_options] if name == "convert" else functions
+    parser = Parser(described, command.positional, prog=f"transformers-xl {name}", description=command.summary)
+    options = parser.parse(words)
+    if name != "evaluate":
+        return functions[0], options
+    if "model" not in options or not options.keys() & {"task", "file"}:
+        parser.error("--model and one of --file and --task are required")
+    function, mode = (functions[0], "--task") if "task" in options else (functions[1], "--file")
+    for option in options.keys() - inspect.signature(function).parameters.keys() - {"json"}:
+        parser.error(f"--{option.replace('_', '-')} does not go with {mode}")
+    return function, options
+
+
+def _hub_options(
+    push_to_hub: bool = False,
+    hub_model_id: str | None = None,
+    hub_token: str | None = None,
+    hub_private_repo: bool | None = None,
+) -> dict[str, Any] | None:
+    """Trainer's names for the arguments of `push`."""
+    return {"repo_id": hub_model_id, "token": hub_token, "private": hub_private_repo} if push_to_hub else None
+
+
+def convert(**options: Any) -> dict[str, Any]:
+    pushing = _hub_options(**{name: options.pop(name) for name in list(options) if "hub" in name})
+    if "labels" in options:
+        options["labels"] = [label.strip() for word in options["labels"] for label in word.split(",") if label.strip()]
+    report: dict[str, Any] = _load("conversion.converter:convert")(**options)
+    return report if pushing is None else report | _load("hub.pushing:push")(options["dest"], **pushing)

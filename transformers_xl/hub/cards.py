@@ -1,0 +1,140 @@
+"""Model cards with the Hub's metadata and a snippet that runs."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, HfApi, ModelCard, ModelCardData
+from transformers import PreTrainedConfig, PreTrainedModel
+
+FAMILIES = {"xlnet": ("XLNet", "1906.08237"), "transfo-xl": ("Transformer-XL", "1901.02860")}
+_TEXT = 'inputs = tokenizer("The mill stands on the river.", return_tensors="pt")'
+_CHOICES = 'inputs = tokenizer(["Water is"] * 2, ["wet", "dry"], padding=True, return_tensors="pt")'
+# The part of a class's name that tells its head: pipeline tag, Auto class, and the end of the snippet.
+HEADS = {
+    "LMHead": (
+        "text-generation",
+        "AutoModelForCausalLM",
+        'inputs = tokenizer("the", add_special_tokens=False, return_tensors="pt")\n'
+        "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20, do_sample=True)[0]))",
+    ),
+    "SequenceClassification": (
+        "text-classification",
+        "AutoModelForSequenceClassification",
+        f"{_TEXT}\nprint(model(**inputs).logits, model.config.id2label)",
+    ),
+    "TokenClassification": (
+        "token-classification",
+        "AutoModelForTokenClassification",
+        f"{_TEXT}\nprint([model.config.id2label[i] for i in model(**inputs).logits[0].argmax(-1).tolist()])",
+    ),
+    "MultipleChoice": (
+        "multiple-choice",
+        "AutoModelForMultipleChoice",
+        f"{_CHOICES}\nprint(model(**{{name: rows[None] for name, rows in inputs.items()}}).logits)",
+    ),
+    "QuestionAnswering": (
+        "question-answering",
+        "AutoModelForQuestionAnswering",
+        "# Importing transformers_xl registers this pipeline, and the model's own head.\n"
+        'answer = pipeline("question-answering", model=model, tokenizer=tokenizer)\n'
+        'print(answer(question="Where is the mill?", context="The mill stands on the river."))',
+    ),
+    "": ("feature-extraction", "AutoModel", 'print(model(model.dummy_inputs["input_ids"]).last_hidden_state.shape)'),
+}
+_HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
+_MODEL_ID_LINE = re.compile(r"^model_id = .*$", re.MULTILINE)
+
+
+def model_card(
+    config: PreTrainedConfig,
+    model_id: str,
+    origin: str = "",
+    *,
+    base_model: str | None = None,
+    dataset: str | None = None,
+    dataset_name: str | None = None,
+    results: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    has_tokenizer: bool = True,
+) -> ModelCard:
+    """A card for a saved model. `base_model` and `dataset` go into the metadata only if they are Hub ids."""
+    architecture = (config.architectures or [""])[0]
+    pipeline_tag = next(head[0] for part, head in HEADS.items() if part in architecture)
+    family, paper = FAMILIES.get(config.model_type, (config.model_type, None))
+    name = Path(model_id).resolve().name
+    numbers = {key: value for key, value in (results or {}).items() if isinstance(value, (int, float))}
+    dataset_name = dataset_name or dataset or "custom"
+    measured = [
+        EvalResult(pipeline_tag, dataset or "custom", dataset_name, metric, value) for metric, value in numbers.items()
+    ]
+    base_is_on_hub = base_model and _HUB_ID.fullmatch(base_model) and not Path(base_model).exists()
+    data = ModelCardData(
+        library_name="transformers",
+        pipeline_tag=pipeline_tag,
+        tags=[config.model_type, *([f"arxiv:{paper}"] if paper else [])],
+        base_model=base_model if base_is_on_hub else None,
+        datasets=[dataset] if dataset and _HUB_ID.fullmatch(dataset) else None,
+        model_name=name if measured else None,
+        eval_results=measured or None,
+    )
+    sections = [
+        f"# {as_text(name)}",
+        f"{as_text(family)} for {pipeline_tag.replace('-', ' ')}. {as_text(origin)}".strip(),
+    ]
+    sections += ["## Use", f"```python\n{_snippet(config, architecture, model_id, has_tokenizer)}\n```"]
+    if numbers:
+        sections += [f"## Results on {as_text(dataset_name)}", _table(("Metric", "Value"), numbers)]
+    if settings:
+        sections += ["## Settings", _table(("Setting", "Value"), settings)]
+    return ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n")
+
+
+def push_card_if_missing(model: PreTrainedModel, repo_id: str, options: dict[str, Any]) -> None:
+    """Give a repository without a card one that says how to load the model. `options` are `push_to_hub`'s."""
+    api = HfApi(token=options.get("token"))
+    repo_id = api.create_repo(repo_id, private=options.get("private"), exist_ok=True).repo_id
+    if not (options.get("create_pr") or options.get("revision") or api.file_exists(repo_id, "README.md")):
+        model.config.architectures = [type(model).__name__]
+        card = model_card(model.config, repo_id, base_model=model.name_or_path)
+        api.upload_file(path_or_fileobj=str(card).encode(), path_in_repo="README.md", repo_id=repo_id)
+
+
+def renamed(card_text: str, model_id: str) -> str:
+    """Point a card's snippet at another folder or repository."""
+    return _MODEL_ID_LINE.sub(lambda _: _model_id_line(model_id), card_text)
+
+
+def as_text(value: object) -> str:
+    """Keep a user's text from being read as Markdown or HTML."""
+    return re.sub(r"[\\`*_\[\]<>&|#~!$]|:(?=//)", lambda mark: f"&#{ord(mark[0])};", " ".join(str(value).split()))
+
+
+def _model_id_line(model_id: str) -> str:
+    return "model_id = " + repr(model_id).replace("`", r"\x60")
+
+
+def _snippet(config: PreTrainedConfig, architecture: str, model_id: str, has_tokenizer: bool) -> str:
+    _, auto_class, ending = next(head for part, head in HEADS.items() if part in architecture)
+    if not has_tokenizer:
+        ending = "print(model.config)"
+    needs_package = "pipeline(" in ending or (config.model_type == "xlnet" and not _stock_can_load(config))
+    remote = ", trust_remote_code=True" if config.model_type == "transfo-xl" else ""
+    names = [auto_class, *["AutoTokenizer"] * has_tokenizer, *["pipeline"] * ("pipeline(" in ending)]
+    lines = ["import transformers_xl"] * needs_package + [f"from transformers import {', '.join(names)}", ""]
+    lines += [_model_id_line(model_id), f"model = {auto_class}.from_pretrained(model_id{remote})"]
+    lines += [f"tokenizer = AutoTokenizer.from_pretrained(model_id{remote})"] * has_tokenizer
+    return "\n".join([*lines, ending])
+
+
+def _stock_can_load(config: PreTrainedConfig) -> bool:
+    return bool(config.n_head * config.d_head == config.d_model and config.summary_type != "attn")
+
+
+def _table(header: Sequence[str], rows: Mapping[str, Any]) -> str:
+    def cell(value: Any) -> str:
+        return f"{value:.5g}" if isinstance(value, float) else as_text(value)
+
+    lines = [header, ("---", "---"), *((cell(key), cell(value)) for key, value in rows.items())]
+    return "\n".join(f"| {left} | {right} |" for left, right in lines)

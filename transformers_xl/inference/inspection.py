@@ -1,0 +1,166 @@
+"""The `inspect` job: pictures of what a model attends to, and why."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModel
+
+from ..modeling.attention.masks import Scope
+from ..modeling.attention.scores import Keys, naive_attention, score_terms
+from ..modeling.layers import RecurrentLayer
+from ..runs.loading import load_tokenizer, load_trained
+
+MAX_TOKENS = 256
+MAX_LABELLED = 72
+MAX_ORDER = 32
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One layer's attention [H, Q, K]. The terms are NaN at hidden keys."""
+
+    weights: Tensor
+    terms: dict[str, Tensor]
+
+
+def inspect_model(
+    model: str | Path,
+    text: str,
+    *,
+    output_dir: str | Path = "inspection",
+    text_pair: str | None = None,
+    tgt_len: int | None = None,
+    layer: int = -1,
+    head: int | None = None,
+    order: list[int] | None = None,
+) -> dict[str, Any]:
+    """Draw one layer's attention from the last `tgt_len` tokens (by default half), with the rest as memory.
+
+    Without `head`, heads are averaged. XLNet also gets its two streams' masks for a factorization `order`.
+    """
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ImportError("inspect needs matplotlib. Install it, or this package's `plot` extra.") from None
+    tokenizer, loaded = load_tokenizer(model), load_trained(AutoModel, model)
+    config, is_xlnet = loaded.config, loaded.config.model_type == "xlnet"
+    inputs = tokenizer(text, text_pair, return_tensors="pt").to(loaded.device)
+    tokens = inputs.tokens()
+    if not 2 <= len(tokens) <= MAX_TOKENS:
+        raise ValueError(f"The text must have 2 to {MAX_TOKENS} tokens to be drawn, and has {len(tokens)}.")
+    if tgt_len is not None and tgt_len < 1:
+        raise ValueError(f"tgt_len must be at least 1, not {tgt_len}.")
+    remembered = len(tokens) // 2 if tgt_len is None else max(0, len(tokens) - tgt_len)
+    recordings = record_attention(loaded, inputs, remembered)
+    if not -len(recordings) <= layer < len(recordings) or not 0 <= (head or 0) < config.n_head:
+        raise ValueError(f"The model has layers 0 to {len(recordings) - 1} and heads 0 to {config.n_head - 1}.")
+    chosen, heads = recordings[layer], slice(None) if head is None else slice(head, head + 1)
+    title = f"Layer {layer % len(recordings)}, " + ("mean of all heads" if head is None else f"head {head}")
+    axes = {"keys": tokens, "queries": tokens[remembered:], "remembered": remembered}
+
+    figures = {"attention": Figure(figsize=(10, 5.5), layout="constrained")}
+    _heat_map(figures["attention"].subplots(), chosen.weights[heads].mean(0), f"{title}: attention", "Blues", **axes)
+    figures["terms"] = Figure(figsize=(10, 4 * len(chosen.terms)), layout="constrained")
+    # Softmax ignores what a row's keys share, so each row is centred.
+    centred = {name: (term - term.nanmean(dim=-1, keepdim=True))[heads].mean(0) for name, term in chosen.terms.items()}
+    limit = max(float(term.nan_to_num().abs().max()) for term in centred.values()) or 1.0
+    for panel, (name, term) in zip(figures["terms"].subplots(len(centred)), centred.items(), strict=True):
+        _heat_map(panel, term, f"{title}: {name} term", "RdBu_r", **axes, vmin=-limit, vmax=limit)
+    if is_xlnet:
+        figures["masks"] = Figure(figsize=(9, 4.6), layout="constrained")
+        _draw_masks(figures["masks"], tokens, order or [p for p in (2, 1, 3, 0) if p < len(tokens)])
+    elif order:
+        raise ValueError("Only XLNet has a factorization order.")
+
+    Path(output_dir).mkdir(parents=True, exist_ok=True)
+    paths = [Path(output_dir, f"{name}.png") for name in figures]
+    for path, figure in zip(paths, figures.values(), strict=True):
+        figure.savefig(path, dpi=90)
+    on_memory = float(chosen.weights[heads, :, :remembered].sum(dim=-1).mean())
+    return {
+        "tokens": len(tokens),
+        "memory": remembered,
+        "attention_on_memory": on_memory,
+        "files": list(map(str, paths)),
+    }
+
+
+@torch.no_grad()
+def record_attention(model: Any, inputs: Any, remembered: int) -> list[Recording]:
+    """Read the first `remembered` tokens into the memory, and record each layer on the rest."""
+    recordings: list[Recording] = []
+
+    def recording_core(queries: Tensor, keys: Keys, scope: Scope, dropout: float) -> tuple[Tensor, Tensor | None]:
+        result, weights = naive_attention(queries, keys, scope, dropout)
+        assert weights is not None
+        terms = {
+            name: term.masked_fill(weights == 0, torch.nan) for name, term in score_terms(queries, keys, scope).items()
+        }
+        recordings.append(
+            Recording(weights[0].float().cpu(), {name: term[0].float().cpu() for name, term in terms.items()})
+        )
+        return result, weights
+
+    # Keep all of the text, and nothing before it, whatever the config says.
+    layers = [module for module in model.modules() if isinstance(module, RecurrentLayer)]
+    options = {"mem_len": -1, "use_cache": True}
+    if model.config.model_type == "xlnet":
+        options |= {"reuse_len": 0, "bi_data": False}
+    mems = model(**{k: v[:, :remembered] for k, v in inputs.items()}, **options).mems if remembered else None
+    hooks = [
+        layer.register_forward_pre_hook(lambda _, args: (args[0], replace(args[1], core=recording_core), args[2]))
+        for layer in layers
+    ]
+    try:
+        model(**{name: value[:, remembered:] for name, value in inputs.items()}, mems=mems, **options)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return recordings
+
+
+def _heat_map(
+    panel: Any,
+    values: Tensor,
+    title: str,
+    colours: str,
+    keys: Sequence[str],
+    queries: Sequence[str],
+    remembered: int,
+    **scale: float,
+) -> None:
+    panel.figure.colorbar(panel.imshow(values, cmap=colours, aspect="auto", **scale), pad=0.01)
+    panel.set(title=title, xlabel="Key (memory left of the line)" if remembered else "Key", ylabel="Query")
+    if remembered:
+        panel.axvline(remembered - 0.5, color="black", linewidth=1)
+    if len(keys) <= MAX_LABELLED:
+        _label(panel, keys, queries)
+
+
+def _label(panel: Any, keys: Sequence[str], queries: Sequence[str]) -> None:
+    style = {"fontsize": 8, "parse_math": False}
+    panel.set_xticks(range(len(keys)), [key.replace("▁", "") for key in keys], rotation=90, **style)
+    panel.set_yticks(range(len(queries)), [query.replace("▁", "") for query in queries], **style)
+
+
+def _draw_masks(figure: Any, tokens: Sequence[str], order: list[int]) -> None:
+    count = len(order)
+    if sorted(order) != list(range(count)) or count > min(len(tokens), MAX_ORDER):
+        raise ValueError(
+            f"The order must list the first positions, each once, and at most {min(len(tokens), MAX_ORDER)}."
+        )
+    ranks = torch.tensor(order).argsort()
+    content = Scope(0, count, torch.device("cpu"), perm_mask=(ranks[:, None] <= ranks)[None])
+    names = [f"{tokens[position]} ({position})" for position in range(count)]
+    streams = {"Content stream: sees itself": content, "Query stream: does not": content.at(None, sees_self=False)}
+    for panel, (title, scope) in zip(figure.subplots(1, 2), streams.items(), strict=True):
+        visible = scope.visible(slice(0, count), slice(0, count))
+        assert visible is not None
+        panel.imshow(visible[0], cmap="Blues", vmin=0, vmax=1.4)
+        panel.set(title=title, xlabel="Key (blue is visible)", ylabel="Query")
+        _label(panel, names, names)
+    figure.suptitle("Factorization order " + " → ".join(map(str, order)))

@@ -1,0 +1,1 @@
+"""Entering both models into transformers' Auto classes and pipelines, and into PEFT."""

@@ -1,0 +1,95 @@
+"""Pipelines. Four of transformers' are replaced by subclasses that differ only for these two models."""
+
+from typing import Any
+
+from transformers import AutoModelForQuestionAnswering, pipelines
+from transformers.pipelines import feature_extraction, fill_mask, text_generation, token_classification
+from transformers.pipelines.text_generation import ReturnType
+
+from ..inference.infilling import blank_inputs
+from ..modeling.heads.generation import continuation
+from ..modeling.pretrained import RecurrentPreTrainedModel
+from .answering_pipeline import QuestionAnsweringPipeline
+
+
+def _is_ours(model: Any) -> bool:
+    return isinstance(model.get_base_model() if hasattr(model, "get_base_model") else model, RecurrentPreTrainedModel)
+
+
+class TextGenerationPipeline(text_generation.TextGenerationPipeline):
+    """No hidden text goes before the prompt, and no `<sep>` `<cls>` after it. `prefix=` adds a warm-up text."""
+
+    def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        if _is_ours(model):
+            self.XL_PREFIX = ""
+        super().__init__(model, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def preprocess(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_ours(self.model):
+            kwargs.setdefault("add_special_tokens", False)
+        return super().preprocess(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def postprocess(
+        self, model_outputs: Any, return_type: Any = ReturnType.FULL_TEXT, *args: Any, **kwargs: Any
+    ) -> Any:
+        records = super().postprocess(model_outputs, return_type, *args, **kwargs)  # type: ignore[no-untyped-call]
+        prompt, ids = model_outputs["prompt_text"], model_outputs["input_ids"]
+        if _is_ours(self.model) and return_type != ReturnType.TENSORS and isinstance(prompt, str) and ids is not None:
+            skip = kwargs.get("skip_special_tokens") is not False
+            for record, sequence in zip(records, model_outputs["generated_sequence"][0].tolist(), strict=True):
+                added = continuation(self.tokenizer, sequence, ids.shape[-1], skip_special_tokens=skip)
+                record["generated_text"] = prompt + added if return_type == ReturnType.FULL_TEXT else added
+        return records
+
+
+class FillMaskPipeline(fill_mask.FillMaskPipeline):
+    """XLNet never saw `<mask>` in training, so the masks are hidden from the text and predicted by the query stream."""
+
+    def _forward(self, model_inputs: Any) -> Any:  # type: ignore[override]
+        if not _is_ours(self.model):
+            return super()._forward(model_inputs)  # type: ignore[no-untyped-call]
+        masks = model_inputs["input_ids"] == self.tokenizer.mask_token_id  # type: ignore[union-attr]
+        output = self.model(**model_inputs, input_q=masks, **blank_inputs(masks, jointly=False))
+        return {"logits": output.logits, "input_ids": model_inputs["input_ids"]}
+
+
+class FeatureExtractionPipeline(feature_extraction.FeatureExtractionPipeline):
+    """A text gets the same features in any batch: `mems` is not taken for one, and padding is dropped."""
+
+    def _forward(self, model_inputs: Any) -> Any:  # type: ignore[override]
+        if not _is_ours(self.model):
+            return super()._forward(model_inputs)  # type: ignore[no-untyped-call]
+        return {"features": self.model(**model_inputs, use_cache=False)[0], "real": model_inputs["attention_mask"] != 0}
+
+    def postprocess(self, model_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_ours(self.model):
+            model_outputs = [model_outputs["features"][model_outputs["real"]][None]]
+        return super().postprocess(model_outputs, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+class TokenClassificationPipeline(token_classification.TokenClassificationPipeline):
+    """A token's `index` does not count the padding on its left."""
+
+    def gather_pre_entities(self, sentence: str, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        entities = super().gather_pre_entities(sentence, input_ids, *args, **kwargs)
+        if _is_ours(self.model):
+            padding = (input_ids != self.tokenizer.pad_token_id).tolist().index(True)  # type: ignore[union-attr]
+            for entity in entities:
+                entity["index"] -= padding
+        return entities
+
+
+def register_pipelines() -> None:
+    tasks = pipelines.PIPELINE_REGISTRY.supported_tasks
+    for task, ours in (
+        ("text-generation", TextGenerationPipeline),
+        ("fill-mask", FillMaskPipeline),
+        ("feature-extraction", FeatureExtractionPipeline),
+        ("token-classification", TokenClassificationPipeline),
+    ):
+        current = tasks[task]["impl"]  # A class, or its dotted name.
+        if getattr(current, "__module__", current).startswith("transformers."):  # Another plugin's choice stands.
+            tasks[task]["impl"] = ours
+    answering = {"impl": QuestionAnsweringPipeline, "pt": (AutoModelForQuestionAnswering,), "type": "text"}
+    tasks.setdefault("question-answering", answering)
+    getattr(pipelines, "REMOVED_TASKS", {}).pop("question-answering", None)

@@ -1,0 +1,1 @@
+"""Language modelling: corpus -> streams -> `MemoryTrainer` -> perplexity."""

@@ -1,0 +1,137 @@
+"""A Trainer that carries `mems` from step to step."""
+
+import time
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from transformers.trainer_utils import EvalLoopOutput
+
+from ..modeling.checks import IGNORE_INDEX
+from ..runs.checkpoints import ResumingTrainer
+from .corpus import Corpus
+from .perplexity import loss_metrics, stream_loss
+from .streams import MemoryCarrier, NextTokenObjective, Objective, Streams, labels_of
+
+DEFAULT_TGT_LEN = 128
+MEMORY_FILES = "memory_*.safetensors"
+
+
+class MemoryTrainer(ResumingTrainer):
+    """Trains a language model on contiguous streams. `train_dataset` and `eval_dataset` are each a `Corpus`.
+
+    Every process and accumulation step has its own streams and memory, which is reset when the streams start again.
+    Checkpoints hold the memory. Evaluation has a separate one.
+
+    Args:
+        objective: `NextTokenObjective`, by default at the config's `tgt_len`, or `PermutationObjective`.
+        eval_objective: For instance one with a longer memory. By default the same as in training.
+    """
+
+    def __init__(
+        self, *args: Any, objective: Objective | None = None, eval_objective: Objective | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if self.args.n_gpu > 1:
+            raise ValueError(
+                "DataParallel would split the memory by position. Start one process per GPU with torchrun."
+            )
+        if self.args.label_smoothing_factor:
+            raise ValueError("MemoryTrainer does not support label smoothing.")
+        config = cast(Any, self.model).config
+        tgt_len = getattr(config, "tgt_len", None) or DEFAULT_TGT_LEN
+        self.objective: Objective = objective or NextTokenObjective(tgt_len, model_type=config.model_type)
+        self.eval_objective = eval_objective or self.objective.for_evaluation()
+        self.carrier = MemoryCarrier()
+        self._tokens_read, self._reading_since = 0, time.perf_counter()
+
+    def get_train_dataloader(self) -> Any:
+        args = self.args
+        lanes = args.world_size * args.gradient_accumulation_steps
+        seed = args.seed if args.data_seed is None else args.data_seed
+        streams = Streams(_corpus(self.train_dataset), self.objective, self._train_batch_size, lanes, seed)
+        pinned = args.dataloader_pin_memory and args.device.type == "cuda"
+        return self.accelerator.prepare(streams.loader(num_workers=args.dataloader_num_workers, pin_memory=pinned))
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        corpora: Any = self.eval_dataset
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            eval_dataset = corpora if eval_dataset is None else corpora[eval_dataset]
+        return Streams(_corpus(eval_dataset), self.eval_objective, self.args.eval_batch_size, self.args.world_size)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self.get_eval_dataloader(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        started = time.perf_counter()
+        with self.accelerator.autocast():
+            model = self.model_wrapped if self.is_fsdp_enabled else self.model
+            metrics = stream_loss(model, dataloader, progress=not self.args.disable_tqdm)
+        self._reading_since += time.perf_counter() - started
+        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        return EvalLoopOutput(np.empty(0), None, named, len(dataloader) * dataloader.batch_size)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """The labels of all lanes, so that the loss is their mean however they are divided."""
+        count = sum((labels_of(batch) != IGNORE_INDEX).sum().to(device) for batch in batch_samples)
+        return self.accelerator.reduce(count, "sum") if batch_samples else None
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        output = self.carrier(model, inputs, num_items_in_batch=num_items_in_batch)
+        self._tokens_read += inputs["input_ids"].numel() * self.args.world_size
+        loss = output.loss * self.args.world_size  # The processes' gradients get averaged, but are parts of one mean.
+        return (loss, output) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            now = time.perf_counter()
+            logs |= loss_metrics(logs["loss"]) | {"tokens_per_second": self._tokens_read / (now - self._reading_since)}
+            self._tokens_read, self._reading_since = 0, now
+        super().log(logs, *args, **kwargs)
+
+    def _layout(self) -> dict[str, str]:
+        """What must be the same for a step number to mean the same place in the data."""
+        args, corpus = self.args, _corpus(self.train_dataset)
+        rows = self._train_batch_size * args.world_size * args.gradient_accumulation_steps
+        return {
+            "batch size": str(self._train_batch_size),
+            "number of streams": str(rows),
+            "corpus length": str(len(corpus)),
+            "number of steps per epoch": str(self.objective.steps(len(corpus), rows)),
+        }
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        path = Path(output_dir, MEMORY_FILES.replace("*", str(self.args.process_index)))
+        save_file(self.carrier.state_dict(), path, self._layout())
+        self.accelerator.wait_for_everyone()  # The first process goes on to write the file that completes a checkpoint.
+
+    def _required_files(self) -> list[tuple[str, ...]]:
+        return super()._required_files() + ([] if self.args.save_only_model else [(MEMORY_FILES,)])
+
+    def _resume_own_state(self, checkpoint: Path | None) -> None:
+        state: dict[str, torch.Tensor] = {}
+        for path in checkpoint.glob(MEMORY_FILES) if checkpoint and not self.args.ignore_data_skip else ():
+            with safe_open(path, "pt") as file:
+                saved = file.metadata()
+            for name, value in self._layout().items():
+                if saved[name] != value:
+                    raise ValueError(
+                        f"{checkpoint} was saved with the {name} {saved[name]}, and this run has {value}. Use the same "
+                        "settings, or --ignore-data-skip to start the streams again."
+                    )
+            state |= load_file(path)
+        own = [lane for lane in state if int(lane) % self.args.world_size == self.args.process_index]
+        self.carrier.load_state_dict({lane: state[lane].to(self.args.device) for lane in own})
+        self._tokens_read, self._reading_since = 0, time.perf_counter()
+
+
+def _corpus(dataset: Any) -> Corpus:
+    if not isinstance(dataset, Corpus):
+        raise TypeError(f"MemoryTrainer needs a Corpus, not {type(dataset).__name__}. See Corpus.from_file.")
+    return dataset

@@ -1,0 +1,128 @@
+"""Cutting a corpus into contiguous streams, and carrying each stream's memory from batch to batch."""
+
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ..inference.scoring import left_to_right_inputs
+from ..modeling.memory.recurrence import Memory
+from .corpus import Corpus
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a batch lies: which of all the streams are its rows, and how far along them it is."""
+
+    rows: range
+    all_rows: int
+    step: int
+    seed: tuple[int, int]
+    """The run's seed and the epoch."""
+
+
+class Objective(Protocol):
+    """What a model is asked to predict in each batch."""
+
+    def steps(self, tokens: int, all_rows: int) -> int:
+        """How many batches each stream yields, if `tokens` are cut into `all_rows` streams."""
+
+    def batch(self, corpus: Corpus, place: Place) -> dict[str, Any]: ...
+
+    def for_evaluation(self) -> "Objective": ...
+
+
+@dataclass(frozen=True)
+class NextTokenObjective:
+    """Predict every token from those before it, `tgt_len` at a time. `mem_len` overrides the model's."""
+
+    tgt_len: int
+    mem_len: int | None = None
+    model_type: str = "transfo-xl"
+
+    def __post_init__(self) -> None:
+        if self.tgt_len < 1 or (self.mem_len or 0) < 0:
+            raise ValueError(f"tgt_len must be positive and mem_len not negative: got {self.tgt_len}, {self.mem_len}.")
+
+    def steps(self, tokens: int, all_rows: int) -> int:
+        return -(-(tokens // all_rows - 1) // self.tgt_len)
+
+    def batch(self, corpus: Corpus, place: Place) -> dict[str, Any]:
+        # As in the authors' code: equal rows, the remainder dropped, and a short last segment.
+        row_len, first = len(corpus) // place.all_rows, place.step * self.tgt_len
+        stop = min(first + self.tgt_len + 1, row_len)
+        window = np.stack([corpus[row * row_len + first : row * row_len + stop] for row in place.rows])
+        inputs = left_to_right_inputs(self.model_type, torch.from_numpy(window)) | {"mem_len": self.mem_len}
+        return {name: value for name, value in inputs.items() if value is not None}
+
+    def for_evaluation(self) -> "NextTokenObjective":
+        return self
+
+
+class Streams(Dataset[dict[str, Any]]):
+    """The batches of `lanes` x `batch_size` contiguous streams.
+
+    A lane is the rows of one batch. There is one for each process and accumulation step, and they take turns, so
+    that accelerate's round-robin sharding gives a process the same lanes at every step. Any way of dividing the same
+    number of streams yields the same examples.
+    """
+
+    def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, lanes: int = 1, seed: int = 0) -> None:
+        if batch_size < 1:
+            raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
+        self.corpus, self.objective, self.batch_size, self.lanes = corpus, objective, batch_size, lanes
+        self.seed, self.epoch = seed, 0
+        self.steps = objective.steps(len(corpus), batch_size * lanes)
+        if self.steps < 1:
+            raise ValueError(
+                f"{corpus.name} is too short: its {len(corpus)} tokens do not fill {batch_size * lanes} streams. "
+                "Use more text, a smaller batch size or shorter segments."
+            )
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.steps * self.lanes
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        step, lane = divmod(index, self.lanes)
+        rows = range(lane * self.batch_size, (lane + 1) * self.batch_size)
+        place = Place(rows, self.batch_size * self.lanes, step, (self.seed, self.epoch))
+        return {**self.objective.batch(self.corpus, place), "lane": lane, "restart": step == 0}
+
+    def loader(self, **options: Any) -> DataLoader[dict[str, Any]]:
+        """A loader to pass to `accelerator.prepare`. It leaves the global random state, and so dropout, alone."""
+        return DataLoader(self, batch_size=1, collate_fn=itemgetter(0), generator=torch.Generator(), **options)
+
+
+class MemoryCarrier:
+    """Runs a model on batches of `Streams`, each with the memory that its lane's previous batch left."""
+
+    def __init__(self) -> None:
+        self.mems: dict[int, Memory | None] = {}
+
+    def __call__(self, model: Any, batch: dict[str, Any], **arguments: Any) -> Any:
+        inputs = dict(batch)
+        lane, restart = inputs.pop("lane"), inputs.pop("restart")
+        output = model(**inputs, **arguments, mems=None if restart else self.mems.get(lane), return_dict=True)
+        self.mems[lane] = output.mems
+        return output
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Each lane's memory as one tensor [layers, M, B, C]. Streams have no padding, so that is all of it."""
+        return {str(lane): torch.stack(list(mems)) for lane, mems in self.mems.items() if mems is not None}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.mems = {int(lane): Memory(layers.unbind()) for lane, layers in state.items()}
+
+
+def labels_of(batch: dict[str, Any]) -> Tensor:
+    labels: Tensor = batch["shift_labels"] if "shift_labels" in batch else batch["labels"]
+    return labels

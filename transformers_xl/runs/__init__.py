@@ -1,0 +1,1 @@
+"""What every training job shares: its model, its checkpoints and its output folder."""

@@ -1,0 +1,1 @@
+"""Fine-tuning: examples -> features -> Trainer -> metrics and predictions."""

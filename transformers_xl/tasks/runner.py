@@ -1,0 +1,106 @@
+"""Predicting and scoring a task's examples."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object, send_to_device
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from ..reading.readers import Example
+from .formats import Feature, Outputs, TaskFormat
+
+logger = logging.getLogger(__name__)
+PREDICTION_CHUNK = 4096
+"""Examples are encoded, sorted by length and decoded this many at a time, which bounds the outputs in memory."""
+
+
+def feature_length(feature: Feature) -> int:
+    ids = feature["input_ids"]
+    return max(map(len, ids)) if isinstance(ids[0], list) else len(ids)
+
+
+def warn_if_cut(cut: int, total: int, form: TaskFormat) -> None:
+    if cut:
+        advice = " --long-documents reads them whole." if form.task.kind in ("classification", "regression") else ""
+        logger.warning("%d of %d examples were cut to fit %d tokens.%s", cut, total, form.max_length, advice)
+
+
+@torch.no_grad()
+def run_features(form: TaskFormat, features: Sequence[Feature], batch_size: int, progress: Any = None) -> list[Outputs]:
+    """The model's outputs for each feature. Features of like length go together."""
+    if batch_size < 1:
+        raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
+    model = form.model
+    no_cache = {"use_cache": False} if model.config.model_type in ("xlnet", "transfo-xl") else {}
+    order, outputs = sorted(range(len(features)), key=lambda index: -feature_length(features[index])), {}
+    for first in range(0, len(order), batch_size):
+        chosen = order[first : first + batch_size]
+        batch = send_to_device(form.collate([features[index] for index in chosen]), model.device)
+        output = model(**batch, **no_cache, return_dict=True)
+        arrays = {name: _array(value) for name, value in output.items() if torch.is_tensor(value)}
+        for row, index in enumerate(chosen):
+            outputs[index] = {name: array[row] if array.ndim else array for name, array in arrays.items()}
+        if progress is not None:
+            progress(len(chosen))
+    return [outputs[index] for index in range(len(features))]
+
+
+def _array(tensor: torch.Tensor) -> NDArray[Any]:
+    return (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
+
+
+@dataclass(frozen=True)
+class Predictions:
+    rows: list[dict[str, Any]]
+    cut: int
+    loss: float | None
+
+
+def predict_examples(form: TaskFormat, examples: Sequence[Example], batch_size: int) -> Predictions:
+    """Each process takes a share of the examples, and all get the whole result."""
+    state, was_training = PartialState(), form.model.training
+    share = np.array_split(np.arange(len(examples)), state.num_processes)[state.process_index]
+    results = []
+    form.model.eval()
+    with tqdm(total=len(share), desc="Predicting", leave=False, disable=None) as bar:
+        for first in range(0, len(share), PREDICTION_CHUNK):
+            chunk = [examples[index] for index in share[first : first + PREDICTION_CHUNK]]
+            by_example = form.encode(chunk)
+            flat = [feature for features in by_example for feature in features]
+            bar.total += len(flat) - len(chunk)  # A long passage has several windows.
+            outputs = iter(run_features(form, flat, batch_size, bar.update))
+            for example, features in zip(chunk, by_example, strict=True):
+                own = [next(outputs) for _ in features]
+                losses = [float(output["loss"]) for output in own if "loss" in output]
+                results.append((form.decode(example, features, own), features[0]["cut"], losses))
+    form.model.train(was_training)
+    results = gather_object(results)
+    rows, cuts, losses_by_example = zip(*results, strict=True)
+    losses = [loss for own_losses in losses_by_example for loss in own_losses]
+    return Predictions(list(rows), sum(cuts), float(np.mean(losses)) if losses else None)
+
+
+def score_parts(
+    form: TaskFormat, parts: Mapping[str, Sequence[Example]], batch_size: int, calibrate: bool = False
+) -> dict[str, Any]:
+    """The task's metrics. Those of a second set, such as MNLI's mismatched one, have its name in front.
+
+    `calibrate` first stores the best no-answer threshold in the model's config, if the task has one.
+    """
+    scores: dict[str, Any] = {}
+    for part, examples in parts.items():
+        predicted = predict_examples(form, examples, batch_size)
+        warn_if_cut(predicted.cut, len(examples), form)
+        own: dict[str, Any] = form.score(examples, predicted.rows)
+        if calibrate and "best_f1_thresh" in own:
+            form.model.config.no_answer_threshold = own["best_f1_thresh"]
+            own = form.score(examples, predicted.rows)
+        own |= {"loss": predicted.loss, "examples": len(examples), "truncated": predicted.cut}
+        scores |= {f"{part}_{name}".lstrip("_"): value for name, value in own.items()}
+    return scores

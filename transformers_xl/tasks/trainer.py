@@ -1,0 +1,108 @@
+"""Training on a task: its features, their order, and a learning rate for each layer."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import datasets
+import torch
+from tqdm.auto import tqdm
+from transformers.trainer_pt_utils import get_length_grouped_indices
+
+from ..reading.readers import Example
+from ..runs.checkpoints import ResumingTrainer
+from .formats import TaskFormat
+from .runner import feature_length, score_parts, warn_if_cut
+
+ENCODING_BATCH = 1000
+NOT_FOR_TRAINING = ("starts", "stops", "first_tokens")
+_LAYER = re.compile(r"\.(?:layer|layers|h|block)\.(\d+)\.")
+
+
+def training_features(form: TaskFormat, examples: Sequence[Example]) -> tuple[Any, int]:
+    """The features as an Arrow table, and the number of examples that were cut."""
+    tables, cut = [], 0
+    for first in tqdm(range(0, len(examples), ENCODING_BATCH), "Tokenizing", leave=False, disable=None):
+        by_example = form.encode(examples[first : first + ENCODING_BATCH])
+        cut += sum(features[0]["cut"] for features in by_example)
+        rows = [
+            {name: value for name, value in feature.items() if name not in NOT_FOR_TRAINING}
+            | {"length": feature_length(feature)}
+            for features in by_example
+            for feature in features
+        ]
+        tables.append(datasets.Dataset.from_list(rows))
+    warn_if_cut(cut, len(examples), form)
+    return datasets.concatenate_datasets(tables), cut
+
+
+class _LengthGroupedSampler(torch.utils.data.Sampler[int]):
+    """Like Trainer's, but seeded by the epoch, so that a resumed run sees the same order."""
+
+    def __init__(self, lengths: list[int], batch_size: int, seed: int) -> None:
+        self.lengths, self.batch_size, self.seed, self.epoch = lengths, batch_size, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[int]:
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        yield from (get_length_grouped_indices(self.lengths, self.batch_size, generator=generator))
+
+
+class TaskTrainer(ResumingTrainer):
+    """A Trainer with layer-wise learning rates, whose `eval_dataset` is a task's examples by part."""
+
+    def __init__(self, form: TaskFormat, args: Any, layer_decay: float = 1.0, **kwargs: Any) -> None:
+        if not 0 < layer_decay <= 1:
+            raise ValueError(f"layer_decay must lie above 0 and at most at 1, not {layer_decay}.")
+        super().__init__(form.model, args, data_collator=form.collate, processing_class=form.tokenizer, **kwargs)
+        self.form, self.layer_decay = form, layer_decay
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        if self.args.train_sampling_strategy != "group_by_length":
+            return super()._get_train_sampler(train_dataset)
+        features: Any = self.train_dataset
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return _LengthGroupedSampler(
+            features["length"][:], self.args.train_batch_size * self.args.gradient_accumulation_steps, seed
+        )
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """Each layer learns at `layer_decay` times the rate of the one above it, as the paper describes."""
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new and self.layer_decay != 1:
+            depths, groups = layer_depths(self.form.model), optimizer.param_groups[:]
+            optimizer.param_groups.clear()
+            for group in groups:
+                by_depth = defaultdict(list)
+                for parameter in group["params"]:
+                    by_depth[depths.get(parameter, 0)].append(parameter)
+                for depth, parameters in sorted(by_depth.items()):
+                    optimizer.add_param_group(
+                        {**group, "params": parameters, "lr": group["lr"] * self.layer_decay**depth}
+                    )
+        return optimizer
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        with self.accelerator.autocast():
+            scores = score_parts(self.form, eval_dataset or self.eval_dataset, self.args.per_device_eval_batch_size)  # type: ignore[arg-type]
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+
+def layer_depths(model: Any) -> dict[Any, int]:
+    """How many layers lie above each parameter. The embeddings are under the first layer, and a head is at the top."""
+    layers = {name: int(found[1]) for name, _ in model.named_parameters() if (found := _LAYER.search(name))}
+    count = max(layers.values(), default=-1) + 1
+    return {
+        parameter: count - 1 - layers[name] if name in layers else count if re.search("emb|wte|wpe", name) else 0
+        for name, parameter in model.named_parameters()
+    }
