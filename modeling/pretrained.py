@@ -5,13 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers import PreTrainedModel
 
-from .attention.blocked import blocked_attention
-from .attention.fused import fused_attention
-from .attention.scores import naive_attention
-from .layers import Core
-
-CORES: dict[str, Core] = {"eager": naive_attention, "sdpa": blocked_attention, "triton": fused_attention}
-"""By `attn_implementation`."""
+ATTENTION_IMPLEMENTATIONS = ["eager", "sdpa", "triton"]
 
 
 class RecurrentPreTrainedModel(PreTrainedModel):
@@ -31,9 +25,10 @@ class RecurrentPreTrainedModel(PreTrainedModel):
         def _init_weights(self, module: Any) -> None: ...
 
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
-        if requested_attention is not None and requested_attention not in CORES:
+        if requested_attention is not None and requested_attention not in ATTENTION_IMPLEMENTATIONS:
             raise ValueError(
-                f'Specified `attn_implementation="{requested_attention}"` is not supported. Use one of {list(CORES)}.'
+                f'Specified `attn_implementation="{requested_attention}"` is not supported. '
+                f"Use one of {ATTENTION_IMPLEMENTATIONS}."
             )
         return requested_attention or "sdpa"
 

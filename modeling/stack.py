@@ -7,18 +7,23 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from .attention.blocked import blocked_attention
+from .attention.fused import fused_attention
 from .attention.masks import Scope
 from .attention.positions import DistanceRange
-from .layers import LayerPlan, RecurrentLayer
+from .attention.scores import naive_attention
+from .layers import Core, LayerPlan, RecurrentLayer
 from .memory.position_cache import PositionCache, with_room
 from .memory.recurrence import LayerMemory, Memory
 from .memory.retention import Retention
 from .memory.stamp import WeightStamp
 from .memory.track import Track
 from .padding import Packing, take_positions
-from .pretrained import CORES, ConfigField, RecurrentPreTrainedModel
+from .pretrained import ConfigField, RecurrentPreTrainedModel
 from .tracing import is_tracing
 
+CORES: dict[str, Core] = {"eager": naive_attention, "sdpa": blocked_attention, "triton": fused_attention}
+"""By `attn_implementation`."""
 MAX_CACHED_LONE_SEGMENT = 1024
 """A longer bidirectional input without memory is taken to stand alone, and leaves no keys or values behind."""
 
