@@ -38,6 +38,8 @@ class TransfoXLConfig(RecurrentConfig):
             the authors' TensorFlow code. Otherwise it sees `mem_len` keys in all.
         zero_init_mems: Without `mems`, attend to `mem_len` zero states, as TensorFlow and transformers 4 do.
             Otherwise start with an empty memory, as the authors' PyTorch code does.
+        variational_dropout: Each `dropout` draws one mask for all positions of a row (Merity et al., 2017).
+        word_dropout: In training, the chance that a word is dropped from the embedding for a whole batch.
         tgt_len: The segment length that the model was trained or is usually evaluated with, if known.
         segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
     """
@@ -64,6 +66,8 @@ class TransfoXLConfig(RecurrentConfig):
     adaptive: bool = True
     dropout: float | int = 0.1
     dropatt: float | int = 0.0
+    variational_dropout: bool = False
+    word_dropout: float | int = 0.0
     untie_r: bool = True
     init: str = "normal"
     init_range: float | int = 0.01
@@ -98,6 +102,8 @@ class TransfoXLConfig(RecurrentConfig):
         self._check_shared_fields()
         self._require_positive("d_embed", "div_val")
         self._require_one_of("init", "normal", "uniform")
+        if not 0 <= self.word_dropout < 1:
+            raise ValueError(f"word_dropout must be at least 0 and below 1, not {self.word_dropout}.")
         if self.attn_type != 0:
             raise ValueError(f"Only attn_type 0, the paper's relative attention, is supported, not {self.attn_type}.")
         if self.sample_softmax > 0:
