@@ -3,6 +3,7 @@
 import ast
 import shutil
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -15,14 +16,28 @@ from transformers_xl.cli.commands import COMMANDS, main
 
 PARTS = ("modeling", "tokenization", "conversion")
 TRANSFORMERS_STACK = {"torch", "transformers", "huggingface_hub", "tokenizers", "sentencepiece", "google", "triton"}
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+SOURCES = {
+    file: ("transformers_xl", *file.relative_to(ROOT if folder in PARTS else ROOT / folder).parts)
+    for folder in ("transformers_xl", *PARTS)
+    for file in (ROOT / folder).rglob("*.py")
+}
+"""Each source file, and the parts of its path once installed."""
 
 
 def imports(file):
+    """The full name of all that a file imports."""
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom):
-            yield node.level, (node.module or "").split(".")[0]
+            package = SOURCES[file][: -node.level] if node.level else ()
+            yield from (".".join(filter(None, (*package, node.module, name.name))) for name in node.names)
         elif isinstance(node, ast.Import):
-            yield from ((0, name.name.split(".")[0]) for name in node.names)
+            yield from (name.name for name in node.names)
+
+
+def test_every_sub_package_is_listed():
+    unlisted = {".".join(path[:-1]) for path in SOURCES.values()} - set(PYPROJECT["tool"]["setuptools"]["packages"])
+    assert not unlisted, f"Add {sorted(unlisted)} to `packages` in pyproject.toml, or the wheel will lack them."
 
 
 def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
@@ -30,25 +45,28 @@ def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
     shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=ignored)
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, tmp_path / "checkout")
     (wheel,) = tmp_path.glob("*.whl")
-    expected = {f"transformers_xl/{file.relative_to(ROOT)}" for part in PARTS for file in (ROOT / part).rglob("*.py")}
-    expected |= {str(file.relative_to(ROOT)) for file in (ROOT / "transformers_xl").rglob("*.py")} | {
-        "transformers_xl/py.typed"
-    }
+    expected = {"/".join(path) for path in SOURCES.values()} | {"transformers_xl/py.typed"}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 
 def test_imports_point_one_way():
-    for part in PARTS:
-        for file in (ROOT / part).glob("*.py"):
-            for level, module in imports(file):
-                if part in ("modeling", "tokenization"):
-                    assert (level == 1 and module) or (
-                        level == 0 and module in TRANSFORMERS_STACK | sys.stdlib_module_names
-                    ), file
-                else:
-                    assert module != "transformers_xl" and (level < 2 or module in ("modeling", "tokenization")), file
-    modeling, tokenization = ({file.name for file in (ROOT / part).glob("*.py")} for part in PARTS[:2])
-    assert modeling & tokenization == {"__init__.py"}
+    allowed = {
+        "modeling": ("modeling.",),
+        "tokenization": ("tokenization.", "modeling.remote_code."),
+        "conversion": ("conversion.", "hub.cards.", "modeling.", "tokenization."),
+    }
+    wrong = []
+    for file, (_, part, *_) in SOURCES.items():
+        for name in imports(file):
+            package, _, inner = name.partition(".")
+            if package != "transformers_xl":
+                is_right = part not in PARTS[:2] or package in TRANSFORMERS_STACK | sys.stdlib_module_names
+            elif part in allowed:
+                is_right = inner.startswith(allowed[part])
+            else:
+                is_right = part in ("cli", "__main__.py") or inner.split(".")[0] != "cli"
+            wrong += [] if is_right else [f"{file.relative_to(ROOT)} imports {name}"]
+    assert not wrong
 
 
 def test_the_base_install_needs_no_extra():
