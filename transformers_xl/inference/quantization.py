@@ -1,0 +1,62 @@
+"""An int8 copy of a model, for inference on a CPU."""
+
+import copy
+from typing import NoReturn, TypeVar
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ..modeling.transfo_xl.adaptive import AdaptiveSoftmax
+from .int8_linear import Int8Linear
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize(model: Model) -> Model:
+    """A copy of `model` whose linear layers multiply in int8, for inference on a CPU. `model` itself stays as it is.
+
+    The copy is called like the original, `mems` and `generate` included. It cannot be trained, moved to a GPU or
+    written by `save_pretrained`, but it can be pickled, and its `state_dict()` loads into another such copy.
+
+    Args:
+        model: Any model made of `nn.Linear`, with its weights on the CPU.
+    """
+    if not hasattr(torch.ops.quantized, "linear_dynamic") or torch.backends.quantized.engine == "none":
+        raise RuntimeError("This build of PyTorch has no int8 engine: see `torch.backends.quantized.engine`.")
+    for name, parameter in model.named_parameters():
+        if not parameter.is_cpu:
+            raise ValueError(f"int8 is for the CPU, but {name} is on {parameter.device}. Load the model on the CPU.")
+    # With the new layers in its memo, `deepcopy` puts them wherever the old ones were and copies no float matrix.
+    layers = {
+        id(layer): Int8Linear(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+        for layer in _replaceable_layers(model)
+    }
+    if not layers and not any(isinstance(module, Int8Linear) for module in model.modules()):
+        raise ValueError(f"{type(model).__name__} has no plain nn.Linear layer to quantize.")
+    quantized = copy.deepcopy(model, layers).eval().requires_grad_(False)
+    for module in quantized.modules():
+        vars(module).update(
+            {name: _refuse_saving for name in ("save_pretrained", "push_to_hub") if hasattr(module, name)}
+        )
+    return quantized
+
+
+def _replaceable_layers(model: nn.Module) -> list[nn.Linear | Conv1D]:
+    """The layers that are no more than a product. A subclass or a hook may compute anything."""
+    # A table that several clusters share is read a slice at a time, which beats reading all of it in int8.
+    sliced = {
+        softmax.out_layers[0]
+        for softmax in model.modules()
+        if isinstance(softmax, AdaptiveSoftmax) and len(softmax.out_layers) < len(softmax.config.clusters)
+    }
+    return [
+        layer
+        for layer in model.modules()
+        if (type(layer) is nn.Linear or type(layer) is Conv1D)
+        and not (layer in sliced or layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+    ]
+
+
+def _refuse_saving(*args: object, **kwargs: object) -> NoReturn:
+    raise ValueError("An int8 model has no Hugging Face format. Save the float model, and quantize it after loading.")
