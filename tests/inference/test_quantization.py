@@ -76,7 +76,7 @@ def test_copies_pickles_and_state_dicts(kind):
     for parameter in model.parameters():
         parameter.neg_()
     other = quantize(model)
-    mems = list(other(ids).mems)
+    mems = int8(ids).mems
     other.load_state_dict(int8.state_dict())
     for twin in (other, copy.deepcopy(int8), pickle.loads(pickle.dumps(int8)), quantize(int8)):
         close(twin(ids, mems=mems).logits, int8(ids, mems=list(mems)).logits)
