@@ -91,8 +91,13 @@ def _parse(name: str, words: Sequence[str]) -> tuple[Callable[..., Any], dict[st
     options = parser.parse(words)
     if name != "evaluate":
         return functions[0], options
-    if "model" not in options or not options.keys() & {"task", "file"}:
-        parser.error("--model and one of --file and --task are required")
+    if "model" not in options or not options.keys() & {"task", "file", "dataset_name"}:
+        parser.error("--model and one of --file, --dataset-name and --task are required")
+    if isinstance(options.get("file"), list):
+        if len(options["file"]) == 1:
+            options["file"] = options["file"][0]
+        elif "task" in options:
+            parser.error("--task takes one --file")
     function, mode = (functions[0], "--task") if "task" in options else (functions[1], "--file")
     for option in options.keys() - inspect.signature(function).parameters.keys() - {"json"}:
         parser.error(f"--{option.replace('_', '-')} does not go with {mode}")

@@ -139,7 +139,9 @@ class Parser(HfArgumentParser):
 
     def _add_parameter(self, parameter: inspect.Parameter, positional: bool, may_require: bool) -> None:
         annotation = parameter.annotation
-        kinds = typing.get_args(annotation) if isinstance(annotation, UnionType) else [annotation]
+        is_union = typing.get_origin(annotation) in (UnionType, typing.Union)
+        kinds = typing.get_args(annotation) if is_union else [annotation]
+        kinds = sorted(kinds, key=lambda kind: typing.get_origin(kind) not in (list, Sequence))
         kind, required = typing.get_origin(kinds[0]) or kinds[0], parameter.default is parameter.empty
         has_default = not required and parameter.default not in (None, "") and parameter.default is not False
         described = (self.documented.get(parameter.name) or HELP[parameter.name]).replace("%", "%%")
@@ -150,7 +152,7 @@ class Parser(HfArgumentParser):
         if kind is bool:
             settings |= {"type": string_to_bool, "nargs": "?", "const": True, "metavar": "BOOL"}
         elif kind in (list, Sequence):
-            settings |= {"nargs": "+", "type": typing.get_args(kinds[0])[0]}
+            settings |= {"nargs": "+", "action": "extend", "type": int if typing.get_args(kinds[0])[0] is int else str}
         else:
             settings["type"] = _overrides if kind is Mapping else kind
         flags = ["--" + parameter.name.replace("_", "-"), *SPELLINGS.get(parameter.name, [])]

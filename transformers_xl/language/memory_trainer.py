@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..modeling.checks import IGNORE_INDEX
 from ..runs.checkpoints import ResumingTrainer
+from ..runs.settings import use_one_gpu
 from .corpus import Corpus
 from .perplexity import loss_metrics, stream_loss
 from .streams import MemoryCarrier, NextTokenObjective, Objective, Streams, labels_of
@@ -35,10 +37,8 @@ class MemoryTrainer(ResumingTrainer):
         self, *args: Any, objective: Objective | None = None, eval_objective: Objective | None = None, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
-        if self.args.n_gpu > 1:
-            raise ValueError(
-                "DataParallel would split the memory by position. Start one process per GPU with torchrun."
-            )
+        use_one_gpu(self.args)
+        self._train_batch_size = self.args.train_batch_size
         if self.args.label_smoothing_factor:
             raise ValueError("MemoryTrainer does not support label smoothing.")
         config = cast(Any, self.model).config
@@ -99,7 +99,6 @@ class MemoryTrainer(ResumingTrainer):
         args, corpus = self.args, _corpus(self.train_dataset)
         rows = self._train_batch_size * args.world_size * args.gradient_accumulation_steps
         return {
-            "batch size": str(self._train_batch_size),
             "number of streams": str(rows),
             "corpus length": str(len(corpus)),
             "number of steps per epoch": str(self.objective.steps(len(corpus), rows)),
@@ -109,26 +108,53 @@ class MemoryTrainer(ResumingTrainer):
         super()._save_rng_state(output_dir)
         path = Path(output_dir, MEMORY_FILES.replace("*", str(self.args.process_index)))
         save_file(self.carrier.state_dict(), path, self._layout())
-        self.accelerator.wait_for_everyone()  # The first process goes on to write the file that completes a checkpoint.
-
-    def _required_files(self) -> list[tuple[str, ...]]:
-        return super()._required_files() + ([] if self.args.save_only_model else [(MEMORY_FILES,)])
 
     def _resume_own_state(self, checkpoint: Path | None) -> None:
-        state: dict[str, torch.Tensor] = {}
-        for path in checkpoint.glob(MEMORY_FILES) if checkpoint and not self.args.ignore_data_skip else ():
-            with safe_open(path, "pt") as file:
-                saved = file.metadata()
-            for name, value in self._layout().items():
-                if saved[name] != value:
-                    raise ValueError(
-                        f"{checkpoint} was saved with the {name} {saved[name]}, and this run has {value}. Use the same "
-                        "settings, or --ignore-data-skip to start the streams again."
-                    )
-            state |= load_file(path)
-        own = [lane for lane in state if int(lane) % self.args.world_size == self.args.process_index]
-        self.carrier.load_state_dict({lane: state[lane].to(self.args.device) for lane in own})
         self._tokens_read, self._reading_since = 0, time.perf_counter()
+        args, saved = self.args, {}
+        if checkpoint and not args.ignore_data_skip and (checkpoint / "scheduler.pt").exists():
+            for path in checkpoint.glob(MEMORY_FILES):
+                self._check_layout(path)
+                saved |= load_file(path)
+            if not any(checkpoint.glob(MEMORY_FILES)):
+                raise ValueError(f"{checkpoint} holds no memory. Pass --ignore-data-skip to start the streams again.")
+        lanes = args.world_size * args.gradient_accumulation_steps
+        own = _in_lanes(saved, self._train_batch_size, lanes, range(args.process_index, lanes, args.world_size))
+        self.carrier.load_state_dict({key: tensor.to(args.device) for key, tensor in own.items()})
+
+    def _check_layout(self, path: Path) -> None:
+        with safe_open(path, "pt") as file:
+            saved = file.metadata()
+        for name, value in self._layout().items():
+            if saved[name] != value:
+                raise ValueError(
+                    f"{path.parent} was saved with the {name} {saved[name]}, and this run has {value}. Use the same "
+                    "data and settings, or --ignore-data-skip to start the streams again."
+                )
+
+
+def _in_lanes(saved: dict[str, Tensor], batch_size: int, lanes: int, own: range) -> dict[str, Tensor]:
+    """The `own` lanes of `MemoryCarrier` states that may have divided the same streams among other lanes."""
+    states = [saved[key] for key in sorted(filter(str.isdigit, saved), key=int)]  # Each [layers, M, B, C].
+    if not states:
+        return {}
+    if sum(state.shape[2] for state in states) != batch_size * lanes:
+        raise ValueError("The checkpoint lacks the memory of some streams. Copy every node's memory files into it.")
+    mask_keys = {int(key.partition(".")[0]): key for key in saved if not key.isdigit()}
+    rows = [
+        (state[:, :, row], saved[mask_keys[lane]][row] if lane in mask_keys else None)
+        for lane, state in enumerate(states)
+        for row in range(state.shape[2])
+    ]
+    result = {}
+    for lane in own:
+        memories, masks = zip(*rows[lane * batch_size : (lane + 1) * batch_size], strict=True)
+        result[str(lane)] = torch.stack(memories, dim=2)
+        if some := [mask for mask in masks if mask is not None]:
+            result[f"{lane}.attention_mask"] = torch.stack(
+                [torch.ones_like(some[0]) if mask is None else mask for mask in masks]
+            )
+    return result
 
 
 def _corpus(dataset: Any) -> Corpus:

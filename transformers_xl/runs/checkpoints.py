@@ -1,75 +1,151 @@
-"""Finding the checkpoint to resume from, when a killed run may have left its last one half written."""
+"""A Trainer whose checkpoints are whole and finite, and which resumes from them exactly."""
 
-import json
 import logging
-import re
-import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer
 
+from . import folders
+from .processes import from_all, mirror, staging_in, writes_to
+from .record import STATE, Checkpoint, Record, checkpoints_in, whole_checkpoint
+from .watch import Watch
+
 logger = logging.getLogger(__name__)
-_NAME = re.compile(r"checkpoint-(\d+)")
-WEIGHTS = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*", "global_step*")
-OPTIMIZER = ("optimizer*", "global_step*")
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Newest first."""
-    found = [path for path in folder.glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir()]
-    return sorted(found, key=_step, reverse=True)
-
-
-def _step(checkpoint: Path) -> int:
-    return int(checkpoint.name.rpartition("-")[2])
-
-
-def _is_whole(path: Path) -> bool:
-    try:
-        if path.suffix == ".json":
-            json.loads(path.read_bytes())
-        elif path.suffix == ".safetensors":
-            with safe_open(path, "pt"):
-                pass
-    except (ValueError, SafetensorError):
-        return False
-    return path.suffix not in (".pt", ".pth") or zipfile.is_zipfile(path)
 
 
 class ResumingTrainer(Trainer):
-    """A Trainer whose `resume_from_checkpoint` passes over half-written checkpoints."""
+    """Writes each checkpoint aside and moves it in whole, stops when the loss is not finite, and saves on a signal.
+
+    A callback with the methods `save_checkpoint(folder)` and `load_checkpoint(folder)` adds its own state.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.folder = Path(str(self.args.output_dir))
+        self.record, self.watch = Record(), Watch(self)
+        self.add_callback(self.watch)
+        self._staging: Path | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = self._whole_checkpoint(resume_from_checkpoint) if resume_from_checkpoint else None
-        self._resume_own_state(checkpoint)
-        return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
+        """True, or a run's folder, resumes from its last whole checkpoint."""
+        path = None
+        if resume_from_checkpoint:
+            asked = self.folder if resume_from_checkpoint is True else Path(resume_from_checkpoint)
+            if checkpoint := whole_checkpoint(asked, self.args.save_only_model):
+                path, self.record.run = checkpoint.path, checkpoint.record.run
+            elif resume_from_checkpoint is not True and not asked.is_dir():
+                raise FileNotFoundError(f"There is no checkpoint at {asked}.")
+            else:
+                logger.warning("There is no checkpoint in %s, so training starts from the beginning.", asked)
+        self._resume_own_state(path)
+        self.watch.reset(path)
+        self.is_writer = writes_to(self.folder)
+        # Trainer would rotate by the files' dates, and remove any folder whose name starts like a checkpoint's.
+        self._limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            with self.watch.catching_signals():
+                output = super().train(path and str(path), *args, **kwargs)
+        finally:
+            self.args.save_total_limit = self._limit
+        self.watch.check_weights()
+        return output
 
     def _resume_own_state(self, checkpoint: Path | None) -> None:
         """Load what a subclass adds to checkpoints, or start afresh."""
 
-    def _required_files(self) -> list[tuple[str, ...]]:
-        """Each entry lists patterns, one of which must match."""
-        if self.args.save_only_model:
-            return [("trainer_state.json",), WEIGHTS]
-        return [("trainer_state.json",), WEIGHTS, OPTIMIZER, ("scheduler.pt", "global_step*"), ("rng_state*.pth",)]
+    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        position = super()._init_training_state(max_steps, *args, **kwargs)
+        state = self.state
+        if state.global_step > max_steps:
+            raise ValueError(f"The checkpoint is at step {state.global_step}, past this run's end at step {max_steps}.")
+        state.compute_steps(self.args, max_steps)  # Trainer would keep the stored intervals.
+        if state.best_global_step and self.watch.last_good:  # The folder may have moved, or be another on this node.
+            best = self.watch.last_good.with_name(f"checkpoint-{state.best_global_step}")
+            state.best_model_checkpoint = str(best) if (best / STATE).exists() else state.best_model_checkpoint
+        return position
 
-    def _whole_checkpoint(self, request: bool | str | Path) -> Path | None:
-        """The requested checkpoint, or the newest whole one before it. True, or a run's folder, asks for its last."""
-        path = Path(self.args.output_dir or "." if request is True else str(request))
-        if not path.is_dir() and request is not True:
-            raise FileNotFoundError(f"There is no checkpoint at {path}.")
-        if _NAME.fullmatch(path.name):
-            candidates = [older for older in checkpoints_in(path.parent) if _step(older) <= _step(path)]
-        else:  # A run's folder, or a checkpoint under another name.
-            candidates = checkpoints_in(path) or ([path] if (path / "trainer_state.json").exists() else [])
-        for candidate in candidates:
-            complete = all(any(any(candidate.glob(p)) for p in patterns) for patterns in self._required_files())
-            if complete and all(map(_is_whole, candidate.iterdir())):
-                return candidate
-            logger.warning("Passing over %s, which is incomplete.", candidate)
-        if _NAME.fullmatch(path.name):
-            raise ValueError(f"{path} is incomplete, and there is no whole checkpoint before it.")
-        logger.warning("There is no whole checkpoint in %s, so training starts from the beginning.", path)
-        return None
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The rates are this run's, at the checkpoint's place in this run's schedule."""
+        optimizer: Any = self.optimizer
+        rates = [group.get("initial_lr") for group in optimizer.param_groups]
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if isinstance(schedule := self.lr_scheduler, LambdaLR):
+            schedule.base_lrs = rates
+            for group, rate, factor in zip(optimizer.param_groups, rates, schedule.lr_lambdas, strict=True):
+                group["initial_lr"], group["lr"] = rate, rate * factor(schedule.last_epoch)
+            schedule._last_lr = [group["lr"] for group in optimizer.param_groups]
+        if checkpoint:
+            self._tell_callbacks("load_checkpoint", Path(checkpoint))
+
+    def _tell_callbacks(self, method: str, folder: Path) -> None:
+        for callback in self.callback_handler.callbacks:
+            if hasattr(callback, method):
+                getattr(callback, method)(folder)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
+            super()._run_epoch(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self.watch.losses.append(loss)
+        return loss
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._staging or super()._get_output_dir(trial))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._staging is None:
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self.watch.check_weights()
+        state, folder = self.state, Path(self._get_output_dir(trial))
+        path = folder / f"checkpoint-{state.global_step}"
+        serial = max(from_all(max((found.record.serial for found in checkpoints_in(folder)), default=0)))
+        self.record = replace(self.record, serial=serial + 1)
+        with staging_in(self.folder, self.is_writer) as staging:
+            staged, self._staging = staging / path.name, staging
+            try:
+                super()._save_checkpoint(model, trial)
+            finally:
+                self._staging = None
+            staged.mkdir(exist_ok=True)
+            self._tell_callbacks("save_checkpoint", staged)
+            if state.best_global_step == state.global_step:
+                state.best_model_checkpoint = str(path)
+            if self.is_world_process_zero():
+                self._complete(staged)
+            mirror(staged, self.is_writer)
+            if self.is_writer:
+                folder.mkdir(exist_ok=True)
+                folders.publish(staged, path, Checkpoint(path).files())
+        from_all(None)  # No node deletes a checkpoint before every node has the new one.
+        self.watch.last_good = path
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(path))
+        if self.is_writer:
+            self.remove_old_checkpoints(folder)
+        from_all(None)
+
+    def _complete(self, staged: Path) -> None:
+        self.state.save_to_json(str(staged / STATE))  # Now with the best checkpoint's final path.
+        self.record.write(staged)
+        model: Any = self.model
+        if not (staged / "config.json").exists() and hasattr(model, "config"):  # An adapter's checkpoint has none.
+            model.config.to_json_file(staged / "config.json")
+
+    def remove_old_checkpoints(self, folder: Path) -> None:
+        """Those of a run that this one replaces, and its own past the limit, but never the last or the best."""
+        found, best = checkpoints_in(folder), Path(self.state.best_model_checkpoint or "").name
+        own = [one for one in found if one.record.run == self.record.run and (one.path / STATE).exists()]
+        needed = own[:1] + [one for one in own[1:] if one.path.name == best]
+        spare = [one for one in own if one not in needed]
+        kept = needed + (spare[: max(0, self._limit - len(needed))] if (self._limit or 0) > 0 else spare)
+        for checkpoint in reversed(found):
+            if checkpoint not in kept and (self.record.job or checkpoint in own):
+                checkpoint.remove()

@@ -60,7 +60,7 @@ def run_training(trainer: Trainer) -> dict[str, Any]:
         resume = True
     if not resume and arguments.should_save:  # Left in place, they would pass for this run's.
         for checkpoint in checkpoints_in(Path(str(arguments.output_dir))):
-            shutil.rmtree(checkpoint)
+            shutil.rmtree(checkpoint.path)
     output = trainer.train(resume_from_checkpoint=resume)
     return {
         "steps": output.global_step,

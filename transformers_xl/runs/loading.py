@@ -8,6 +8,7 @@ import torch
 from accelerate import PartialState
 from transformers import AutoConfig, AutoTokenizer
 
+from ..inference.quantization import quantize
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .presets import Preset
 
@@ -73,15 +74,16 @@ def preset_config(preset: Preset, tokenizer: Any, overrides: Mapping[str, Any] |
     return AutoConfig.for_model(preset.model_type, **(fields | overrides))
 
 
-def load_trained(auto_class: Any, name: str | Path, config: Any = None, **options: Any) -> Any:
-    """Load a model for inference, which must have all its weights, onto the default device."""
+def load_trained(auto_class: Any, name: str | Path, config: Any = None, int8: bool = False, **options: Any) -> Any:
+    """Load a model for inference, which must have all its weights, onto the default device, or as `int8` on the CPU."""
     config = config or load_config(name)
     model, info = auto_class.from_pretrained(str(name), config=config, output_loading_info=True, **options)
     missing = sorted(key for key in info["missing_keys"] if not key.endswith("mask_emb") or model.can_generate())
     if missing:
         saved = (config.architectures or ["model"])[0]
         raise ValueError(f"{name} is a {saved} and lacks the weights of {type(model).__name__}, such as {missing[0]}.")
-    return model.to(default_device())
+    device = default_device()
+    return quantize(model) if int8 else model.to(device)
 
 
 def default_device() -> torch.device:

@@ -1,0 +1,93 @@
+"""What the processes of one run do together, whether or not their machines share a disk."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, gather_object
+
+from .folders import files_in
+
+T = TypeVar("T")
+STAGING = ".staging"
+CHUNK_BYTES = 2**26
+
+
+def join(arguments: Mapping[str, Any]) -> None:
+    """Start the process group as Trainer's `arguments` would. Its own start comes too late to agree on a checkpoint."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not torch.distributed.is_initialized():
+        cpu = bool(arguments.get("use_cpu", not torch.accelerator.is_available()))
+        timeout = {} if cpu else {"timeout": timedelta(seconds=arguments.get("ddp_timeout", 1800))}
+        PartialState(cpu, backend=arguments.get("ddp_backend"), **timeout)
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def rank() -> int:
+    return torch.distributed.get_rank() if is_distributed() else 0
+
+
+def from_all(value: T) -> list[T]:
+    """Each process's value, by rank. None goes on before all have come here."""
+    return list(gather_object([value])) if is_distributed() else [value]
+
+
+def writes_to(folder: Path) -> bool:
+    """True in one process for each disk that `folder` is on: the first to create a name there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not is_distributed():
+        return True
+    claim, claimed = folder / f".claim-{from_all(uuid.uuid4().hex)[0]}", False
+    for my_turn in (rank() == 0, rank() != 0):
+        if my_turn:
+            with suppress(FileExistsError):
+                claim.mkdir()
+                claimed = True
+        from_all(None)
+    if claimed:
+        claim.rmdir()
+    return claimed
+
+
+@contextmanager
+def staging_in(folder: Path, is_writer: bool) -> Iterator[Path]:
+    """An empty hidden folder for all processes to write into. A failure there frees its space and harms nothing."""
+    staging = folder / STAGING
+    if is_writer:
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+    from_all(None)
+    try:
+        yield staging
+    finally:
+        if is_writer:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def mirror(folder: Path, is_writer: bool) -> None:
+    """Wait until every process has written its files, then send each disk those that it lacks."""
+    writers = [index for index, writes in enumerate(from_all(is_writer)) if writes]
+    if len(writers) == 1:
+        return
+    held = from_all({name: (folder / name).stat().st_size for name in files_in(folder)} if is_writer else {})
+    for name in sorted(set().union(*held)):
+        if all(name in held[writer] for writer in writers):
+            continue
+        sender, path = next(writer for writer in writers if name in held[writer]), folder / name
+        receives = is_writer and name not in held[rank()]
+        if receives:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with (path if receives or rank() == sender else Path(os.devnull)).open("wb" if receives else "rb") as file:
+            for _ in range(0, held[sender][name], CHUNK_BYTES):
+                (chunk,) = broadcast_object_list([file.read(CHUNK_BYTES) if rank() == sender else None], sender)
+                if receives:
+                    file.write(chunk)

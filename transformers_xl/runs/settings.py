@@ -1,0 +1,158 @@
+"""Trainer's arguments for a run: the recipe's, the user's, and on a resume the stored ones."""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+logger = logging.getLogger(__name__)
+COMMON_DEFAULTS = {"save_total_limit": 2, "logging_steps": 50, "hub_strategy": "end"}
+PER_DEVICE, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
+LENGTH = ("max_steps", "num_train_epochs")
+FIXED = (
+    *("seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last", "lr_scheduler_type"),
+    *("optim", "optim_args", "optim_target_modules", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("label_smoothing_factor", "neftune_noise_alpha", "metric_for_best_model", "greater_is_better"),
+)
+"""They decide the order of the data, or the meaning of what a checkpoint holds, so a resume cannot change them."""
+NOT_STORED = (
+    *("resume_from_checkpoint", "ignore_data_skip", "push_to_hub", "hub_token", "use_cpu", "local_rank"),
+    *("ddp_backend", "disable_tqdm", "accelerator_config", "parallelism_config"),
+)
+"""They are about one launch on one machine."""
+FROM_PICKLE = (
+    *(*FIXED, *LENGTH, PER_DEVICE, ACCUMULATION, "learning_rate", "warmup_steps", "lr_scheduler_kwargs"),
+    *("max_grad_norm", "bf16", "fp16", "load_best_model_at_end", "save_total_limit", "per_device_eval_batch_size"),
+    *(f"{what}_{how}" for what in ("logging", "eval", "save") for how in ("strategy", "steps")),
+)
+"""What is taken from the `training_args.bin` of a checkpoint that has no record."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def plain(value: Any) -> Any:
+    """A value as JSON would return it."""
+    return json.loads(
+        json.dumps(value, default=lambda other: dict(other) if isinstance(other, Mapping) else str(other))
+    )
+
+
+def storable(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: plain(value) for name, value in arguments.items() if name not in NOT_STORED}
+
+
+def with_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay the user's arguments over others, and drop those of the others that they contradict."""
+    merged = dict(defaults)
+    if "num_train_epochs" in given:
+        merged.pop("max_steps", None)
+    for what in ("eval", "save"):
+        if f"{what}_steps" in given:
+            merged[f"{what}_strategy"] = "steps"
+    return merged | dict(given)
+
+
+def new_arguments(recipe: Mapping[str, Any], given: Mapping[str, Any], processes: int) -> dict[str, Any]:
+    """More processes share the recipe's batch, and do not multiply it. A batch of the user's is for each process."""
+    defaults = {**COMMON_DEFAULTS, **recipe}
+    if any(name in given for name in LENGTH) and defaults.get("warmup_steps", 0) >= 1:
+        defaults["warmup_steps"] = 0.05  # A warm-up in steps fits only the recipe's own length.
+    if PER_DEVICE in given:
+        defaults.pop(ACCUMULATION, None)
+    elif PER_DEVICE in defaults and ACCUMULATION not in given:
+        defaults |= divided(defaults[PER_DEVICE] * defaults.get(ACCUMULATION, 1), processes, defaults[PER_DEVICE])
+    return with_defaults(defaults, given)
+
+
+def divided(batch: int, processes: int, most_rows: int) -> dict[str, int]:
+    """The same `batch` in as few accumulation steps as `most_rows` on a device allow."""
+    share, remainder = divmod(batch, processes)
+    if remainder:
+        counts = ", ".join(str(count) for count in range(1, batch + 1) if batch % count == 0)
+        raise ValueError(
+            f"The batch of {batch} cannot be divided among {processes} processes. Use one of {counts} processes, or "
+            f"begin a run with another batch: {flag(PER_DEVICE)} {share + 1} makes it {(share + 1) * processes}."
+        )
+    rows = max(rows for rows in range(1, most_rows + 1) if share % rows == 0)
+    return {PER_DEVICE: rows, ACCUMULATION: share // rows}
+
+
+def resumed_arguments(
+    stored: Mapping[str, Any], batch: int, given: Mapping[str, Any], processes: int
+) -> dict[str, Any]:
+    """The stored arguments under the user's. What the user leaves open of the batch is set to keep its size."""
+    if PER_DEVICE in given:
+        division = {ACCUMULATION: max(1, batch // (given[PER_DEVICE] * processes))}
+    elif ACCUMULATION in given:
+        division = {PER_DEVICE: max(1, batch // (given[ACCUMULATION] * processes))}
+    else:
+        division = divided(batch, processes, stored.get(PER_DEVICE, default_of(PER_DEVICE)))
+    return with_defaults({**stored, **division}, given)
+
+
+def default_of(name: str) -> Any:
+    return next((plain(field.default) for field in dataclasses.fields(TrainingArguments) if field.name == name), None)
+
+
+def differences(stored: Mapping[str, Any], given: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
+    """A phrase for each of `names` whose value differs."""
+    pairs = {name: (stored.get(name), plain(given.get(name))) for name in names}
+    return {
+        name: f"{flag(name)} was {'not given' if old is None else old} and is now {new}"
+        for name, (old, new) in pairs.items()
+        if old != new and not _same_file(old, new)
+    }
+
+
+def _same_file(old: Any, new: Any) -> bool:
+    return isinstance(old, str) and isinstance(new, str) and os.path.realpath(old) == os.path.realpath(new)
+
+
+def on_this_machine(output_dir: Path, arguments: Mapping[str, Any]) -> TrainingArguments:
+    """Every disk gets a copy of what the first process saves, so no other process needs to."""
+    machine = {"use_cpu": not torch.accelerator.is_available()}
+    made = TrainingArguments(**{**machine, **arguments, "output_dir": str(output_dir), "save_on_each_node": False})
+    use_one_gpu(made)
+    return made
+
+
+def use_one_gpu(arguments: TrainingArguments) -> None:
+    """Trainer would use DataParallel, which splits the memory by position and multiplies the batch."""
+    if arguments.n_gpu > 1:
+        logger.warning(
+            "Using one of %d GPUs. To use all, start the command as `torchrun --nproc-per-node %d -m transformers_xl`.",
+            arguments.n_gpu,
+            arguments.n_gpu,
+        )
+        arguments._n_gpu = 1
+
+
+class _Inert:
+    """Stands in for every class in a pickle, so that reading it runs nothing."""
+
+    def __init__(self, *values: Any) -> None:
+        self.values = values
+
+
+def pickled_arguments(checkpoint: Path) -> tuple[dict[str, Any], int]:
+    """The arguments in a checkpoint's `training_args.bin`, and the number of processes that wrote it."""
+    path = checkpoint / "training_args.bin"
+    processes = len(list(checkpoint.glob("rng_state_*.pth"))) or 1
+    if not path.exists():
+        return {}, processes
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in names]):
+        fields = vars(torch.load(path, weights_only=True))
+    values = {name: fields[name] for name in FROM_PICKLE if name in fields}
+    values |= {name: value.values[-1].lower() for name, value in values.items() if isinstance(value, _Inert)}  # Enums.
+    if "distributed_state" in fields:  # Only the first node's files may be here.
+        processes = vars(fields["distributed_state"]).get("num_processes", processes)
+    return values, processes * max(1, fields.get("_n_gpu", 1))

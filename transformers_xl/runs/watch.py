@@ -1,0 +1,106 @@
+"""Stopping a run whose numbers are no longer finite, or whose process is told to end."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+logger = logging.getLogger(__name__)
+MAX_SKIPPED_STEPS = 50
+"""Each skip halves float16's loss scale, so a loss that overflows this often in a row is not the scale's fault."""
+
+
+class Diverged(FloatingPointError):
+    """The loss or the weights are not finite."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run, after a checkpoint."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+class Watch(TrainerCallback):
+    """The processes pool what they saw after each step, so that all stop at the same one."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.reset(None)
+
+    def reset(self, checkpoint: Path | None) -> None:
+        self.last_good = checkpoint
+        self.losses: list[Tensor] = []
+        self.skipped = self.signal_here = self.signal = 0
+        self.stopping = False
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Python allows handlers in the main thread alone."""
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._note_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note_signal(self, number: int, _: object) -> None:
+        if self.signal_here and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal_here = number
+        logger.warning("Saving a checkpoint after this step. Ctrl-C stops at once, without it.")
+
+    def _largest(self, *values: Tensor | int) -> list[int]:
+        """Each value's maximum over the processes."""
+        mine = torch.stack([torch.as_tensor(value).to(self.trainer.args.device, torch.int32) for value in values])
+        if self.trainer.args.world_size > 1:
+            torch.distributed.all_reduce(mine, torch.distributed.ReduceOp.MAX)
+        return mine.tolist()
+
+    def fail(self, what: str) -> None:
+        kept = f"The last good checkpoint is {self.last_good}" if self.last_good else "There is no checkpoint yet"
+        step = self.trainer.state.global_step
+        raise Diverged(f"{what} not finite at step {step}, so training stopped. {kept}. Try a lower --learning-rate.")
+
+    def check_weights(self) -> None:
+        model: Any = self.trainer.model
+        shards = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in model.parameters())
+        finite = torch.stack([shard.isfinite().all().to(self.trainer.args.device) for shard in shards]).all()
+        if self._largest(~finite)[0]:
+            self.fail("The weights are")
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        not_finite, self.signal = self._largest(~torch.stack(self.losses).isfinite().all(), self.signal_here)
+        self.losses.clear()
+        self.skipped = self.skipped + 1 if not_finite else 0
+        if not_finite:
+            self.check_weights_or_scale()
+        ends_epoch = control.should_training_stop or float(state.epoch or 0).is_integer()
+        if not ends_epoch:  # Else the epoch's evaluation comes first, since a resumed run would miss it.
+            self.on_epoch_end(args, state, control)
+
+    def check_weights_or_scale(self) -> None:
+        accelerator = self.trainer.accelerator
+        is_scaled = accelerator.scaler is not None or (
+            self.trainer.is_deepspeed_enabled and accelerator.mixed_precision == "fp16"
+        )
+        if not is_scaled or self.skipped >= min(MAX_SKIPPED_STEPS, self.trainer.state.max_steps):
+            self.fail("The loss is")
+        self.check_weights()
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self.signal:
+            self.stopping = control.should_save = True
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self.stopping:
+            raise Interrupted(f"Stopped at step {state.global_step}, and saved {self.last_good}.", self.signal)
