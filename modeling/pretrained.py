@@ -24,6 +24,10 @@ class RecurrentPreTrainedModel(PreTrainedModel):
         def post_init(self) -> None: ...
         def _init_weights(self, module: Any) -> None: ...
 
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        return True  # transformers would search the source for its own attention interface.
+
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
         if requested_attention is not None and requested_attention not in ATTENTION_IMPLEMENTATIONS:
             raise ValueError(

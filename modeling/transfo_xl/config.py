@@ -38,9 +38,12 @@ class TransfoXLConfig(RecurrentConfig):
             the authors' TensorFlow code. Otherwise it sees `mem_len` keys in all.
         zero_init_mems: Without `mems`, attend to `mem_len` zero states, as TensorFlow and transformers 4 do.
             Otherwise start with an empty memory, as the authors' PyTorch code does.
+        outer_dropout: The rate for the embeddings, position encodings and last states, if it is not `dropout`.
         variational_dropout: Each `dropout` draws one mask for all positions of a row (Merity et al., 2017).
         word_dropout: In training, the chance that a word is dropped from the embedding for a whole batch.
         tgt_len: The segment length that the model was trained or is usually evaluated with, if known.
+        evaluation: The options that `evaluate` uses by default, where they differ from training: `tgt_len`, `mem_len`,
+            `clamp_len`, `same_length`, `reset_documents`.
         segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
     """
 
@@ -66,6 +69,7 @@ class TransfoXLConfig(RecurrentConfig):
     adaptive: bool = True
     dropout: float | int = 0.1
     dropatt: float | int = 0.0
+    outer_dropout: float | int | None = None
     variational_dropout: bool = False
     word_dropout: float | int = 0.0
     untie_r: bool = True
@@ -77,6 +81,7 @@ class TransfoXLConfig(RecurrentConfig):
     window_follows_memory: bool = False
     zero_init_mems: bool = True
     tgt_len: int | None = None
+    evaluation: dict[str, int | bool] | None = None
     segment_len: int | None = None
     pad_token_id: int | None = None
     bos_token_id: int | None = None
