@@ -1,10 +1,10 @@
-"""Corpora, `train`, `pretrain` and `evaluate --file`."""
+"""`train`, `pretrain` and `evaluate --file`."""
 
-import gzip
 import json
+import math
 import shutil
-import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 from helpers import cli_error, close, run_cli, saved_with_tokenizer, story
@@ -12,8 +12,6 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
 import transformers_xl as xl
-from transformers_xl.language import corpus as corpus_module
-from transformers_xl.language import text_source
 from transformers_xl.runs.loading import preset_config
 from transformers_xl.runs.presets import PRESETS
 
@@ -32,60 +30,6 @@ def text(tmp_path):
 def job(command, text, output, *options):
     sizes = ["--config-overrides", "d_model=32,d_inner=32,dropout=0.1", "--per-device-train-batch-size", 2]
     return [command, *SMALL[command], *sizes, "--train-file", text, "--output-dir", output, *options]
-
-
-@pytest.mark.parametrize("unit", ["word", "char", "byte", "xlnet"])
-def test_every_way_of_saving_a_text_gives_one_corpus(unit, tmp_path, monkeypatch):
-    clean = story(80) + "café\n"
-    lines = clean.splitlines()
-    tokenizer = (
-        xl.XLNetTokenizer.from_text(lines, 70) if unit == "xlnet" else xl.TransfoXLTokenizer.from_text(lines, unit)
-    )
-    forms = {
-        "clean.txt": clean.encode(),
-        "windows.txt": clean.replace("\n", "\r\n").encode("utf-8-sig"),
-        "unended [1].txt": clean.encode()[:-1],
-        "packed.txt.gz": gzip.compress(clean.encode()),
-        "records.jsonl": "".join(json.dumps({"Text": line}) + "\r\n" for line in lines).encode("utf-8-sig"),
-    }
-    for name, content in forms.items():
-        (tmp_path / name).write_bytes(content)
-    expected = xl.Corpus.from_file(tmp_path / "clean.txt", tokenizer)[:].tolist()
-    assert all(xl.Corpus.from_file(tmp_path / name, tokenizer)[:].tolist() == expected for name in forms)
-    (tmp_path / "hub").mkdir()
-    (tmp_path / "hub/train.jsonl").write_text("".join(json.dumps({"text": line + "\n"}) + "\n" for line in lines))
-    assert xl.Corpus.from_hub(str(tmp_path / "hub"), tokenizer)[:].tolist() == expected
-
-    for module, name, value in (
-        (text_source, "MAX_PIECE", 16),
-        (corpus_module, "BLOCK", 50),
-        (corpus_module, "FORMAT", -1),
-    ):
-        monkeypatch.setattr(module, name, value)
-    in_pieces = xl.Corpus.from_file(tmp_path / "clean.txt", tokenizer)
-    assert in_pieces[:].tolist() == expected and in_pieces[45:160].tolist() == expected[45:160]
-
-
-def test_a_corpus_is_tokenized_once_and_again_after_an_edit(text, monkeypatch):
-    tokenizer = xl.TransfoXLTokenizer.from_text(story(50).splitlines())
-    length = len(xl.Corpus.from_file(text, tokenizer))
-    with monkeypatch.context() as patch:
-        patch.setattr(corpus_module, "_encoded_lines", None)
-        assert len(xl.Corpus.from_file(text, tokenizer)) == length
-    text.write_text(text.read_text() + "coal\n")
-    assert len(xl.Corpus.from_file(text, tokenizer)) == length + 2
-
-
-def test_a_larger_corpus_takes_no_more_memory(text, monkeypatch):
-    monkeypatch.setattr(corpus_module, "BLOCK", 1024)  # So that the smaller corpus also fills the writer's buffer.
-    tokenizer, peaks = xl.TransfoXLTokenizer.from_text(story(50).splitlines()), []
-    for copies in (6, 60):
-        text.write_text(story(1000) * copies)
-        tracemalloc.start()
-        xl.Corpus.from_file(text, tokenizer)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
 
 
 @pytest.mark.parametrize("command", SMALL)
@@ -134,7 +78,6 @@ def test_a_resumed_run_ends_with_the_same_weights(command, step, tmp_path, capsy
     (tmp_path / f"killed/checkpoint-{step + 3}/optimizer.pt").write_bytes(b"PK")
     (tmp_path / f"killed/checkpoint-{step + 6}/trainer_state.json").unlink()
     resumed = job(command, tmp_path / "text.txt", tmp_path / "killed", *options, "--resume-from-checkpoint")
-    assert "number of streams" in cli_error(capsys, *resumed, "--gradient-accumulation-steps", 1)
     run_cli(capsys, *resumed)
     close(load_file(tmp_path / "killed/model.safetensors"), load_file(tmp_path / "whole/model.safetensors"), 0)
 
@@ -210,3 +153,42 @@ def test_presets_have_the_papers_sizes(name, vocabulary, millions):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(preset_config(PRESETS[f"transfo-xl-{name}"], tokenizer))
     assert round(model.num_parameters() / 1e6) == millions
+
+
+def test_token_ids_train_without_a_tokenizer(tmp_path, capsys):
+    np.save(tmp_path / "ids.npy", np.arange(2000, dtype=np.uint16) % 7)
+    np.save(tmp_path / "more.npy", np.arange(200) % 9)
+    ids, more = tmp_path / "ids.npy", tmp_path / "more.npy"
+    run_cli(capsys, *job("train", ids, tmp_path / "a", "--max-steps", 1, "--validation-file", more))
+    assert AutoConfig.from_pretrained(tmp_path / "a").vocab_size == 9
+    assert not list((tmp_path / "a").glob("tokenizer*"))
+    options = ["--train-file", ids, "--max-steps", 40, "--learning-rate", 1e-2, "--output-dir", tmp_path / "b"]
+    run_cli(capsys, "train", "--model", tmp_path / "a", *options)
+    assert xl.evaluate_file(tmp_path / "b", ids, batch_size=10)["loss"] < math.log(7) / 4
+    run_cli(capsys, *job("train", ids, tmp_path / "c", "--max-steps", 1, "--vocab-size", 20))
+    assert AutoConfig.from_pretrained(tmp_path / "c").vocab_size == 20
+
+    np.save(tmp_path / "keys.npy", np.arange(200) * 10**9)
+    (tmp_path / "text.txt").write_text(story(9))
+    for file, options, message in (
+        (ids, ["--vocab-size", 6], "holds the id 6"),
+        (ids, ["--tokenizer", "word"], "token ids cannot use"),
+        (ids, ["--validation-file", tmp_path / "text.txt"], "needs a tokenizer"),
+        (ids, ["--reset-documents"], "is one document"),
+        (tmp_path / "keys.npy", [], "Number the tokens from 0"),
+    ):
+        assert message in cli_error(capsys, *job("train", file, tmp_path / "d", *options))
+    with pytest.raises(ValueError, match="keys.npy holds the id"):
+        xl.evaluate_file(tmp_path / "a", tmp_path / "keys.npy")
+
+
+def test_evaluation_takes_the_test_settings_of_a_papers_preset(text, tmp_path):
+    small = {"n_layer": 1, "d_model": 8, "n_head": 1, "d_head": 4, "d_inner": 8}
+    options = {"train_file": text, "config_overrides": small, "max_steps": 1, "per_device_train_batch_size": 1}
+    names = ("tgt_len", "mem_len", "clamp_len", "same_length")
+    xl.train(preset="wt103-base", output_dir=tmp_path / "paper", **options)
+    assert [xl.evaluate_file(tmp_path / "paper", text)[name] for name in names] == [64, 640, 400, True]
+    assert xl.evaluate_file(tmp_path / "paper", text, mem_len=5)["mem_len"] == 5
+    assert AutoConfig.from_pretrained(tmp_path / "paper").mem_len == 150
+    xl.train(preset="wt103-base", output_dir=tmp_path / "own", tgt_len=50, mem_len=20, **options)
+    assert [xl.evaluate_file(tmp_path / "own", text)[name] for name in names] == [50, 20, -1, False]

@@ -1,126 +1,239 @@
-"""A corpus as one long run of token ids, tokenized once and memory-mapped."""
+"""A corpus as one long run of token ids, memory-mapped."""
 
 import hashlib
 import json
-from collections.abc import Iterator
-from itertools import islice
+import os
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-import datasets
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from huggingface_hub.constants import HF_HOME
+from numpy.typing import ArrayLike, NDArray
 
-from .text_source import TextSource
+from .encoding import DOCUMENT, encoded, end_token_of, reads_lines, tokenizer_facts
+from .sources import Paths, Source
 
-BLOCK = 2**14
-"""Tokens in a row of the Arrow table. With equal rows, a position is found by division."""
-CHARACTERS_PER_BATCH = 2**17
-FORMAT = 1
-FEATURES = {"ids": "int32", "starts_line": "int8"}
+FORMAT = 2
+BLOCK = 2**20
+"""Tokens at a time, in a pass over the whole corpus."""
+
+
+@dataclass(frozen=True)
+class _StoredArray:
+    """An array in a file. It is mapped anew for each batch, since the pages of a lasting map would pile up in RAM."""
+
+    path: str
+    dtype: np.dtype[Any]
+    length: int
+    offset: int = 0
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
+        return np.memmap(self.path, self.dtype, "r", self.offset, self.length)
+
+
+_Array = _StoredArray | NDArray[Any]
 
 
 class Corpus:
-    """Token ids in `datasets`' cache. RAM does not grow with the corpus, and a second use does not tokenize again.
+    """Token ids in a row, read by slicing. RAM does not grow with the corpus, and a text is tokenized only once.
 
-    Transformer-XL's tokenizers end each line as their corpus did. For XLNet an empty line ends a document.
+    Our two tokenizers read text by the line. Any other encodes each document verbatim, followed by its end token.
+    Build one with `from_file`, `from_hub`, `from_dataset` or `from_ids`.
+
+    Args:
+        name: What messages call it.
+        parts: The arrays of ids, in order.
+        begins: For a text, whether each token begins a line or a document.
+        end_token_id: The token after which a new document begins, if there is one.
     """
 
-    def __init__(self, source: TextSource, tokenizer: Any) -> None:
-        self.name = str(source)
-        self.fingerprint = _fingerprint(source, tokenizer)
-        features = {name: datasets.List(datasets.Value(dtype)) for name, dtype in FEATURES.items()}
-        try:
-            self._table = datasets.Dataset.from_generator(
-                _blocks,
-                datasets.Features(features),
-                gen_kwargs={"source": source, "tokenizer": tokenizer},
-                fingerprint=self.fingerprint,
-                writer_batch_size=16,
-            )
-        except datasets.exceptions.DatasetGenerationError as error:
-            raise error.__cause__ or error from None
-        rows = self._table.data.column("ids")
-        self._length = BLOCK * (len(rows) - 1) + len(rows[-1])
+    def __init__(
+        self, name: str, parts: Sequence[_Array], begins: _Array | None = None, end_token_id: int | None = None
+    ) -> None:
+        self.name, self.end_token_id = name, end_token_id
+        self._parts, self._begins = parts, begins
+        self._edges = [0, *accumulate(map(len, parts))]
+        if not len(self):
+            raise ValueError(f"{name} is empty: it holds no tokens.")
+        self.is_text = begins is not None
+        if not self.is_text and self.id_range[0] < 0:
+            raise ValueError(f"{name} holds {self.id_range[0]}, but token ids must not be negative.")
 
     @classmethod
-    def from_file(cls, path: str | Path, tokenizer: Any, text_column: str = "text") -> Self:
-        """UTF-8 text, or JSON Lines with a `text_column`. Either may be compressed (.gz, .bz2, .xz)."""
-        return cls(TextSource(str(path), text_column), tokenizer)
+    def from_file(cls, path: Paths, tokenizer: Any = None, text_column: str = "text") -> Self:
+        """Read text files, tables or `.npy` arrays of token ids.
+
+        Args:
+            path: A file, a folder, a pattern such as `src/**/*.py`, or a list of them.
+            tokenizer: Any Hugging Face tokenizer. Arrays need none.
+            text_column: The column or field of a table that holds the text.
+        """
+        return cls._of(Source.at(path, text_column), tokenizer)
 
     @classmethod
     def from_hub(
         cls, name: str, tokenizer: Any, config_name: str | None = None, split: str = "train", text_column: str = "text"
     ) -> Self:
-        """Anything that `datasets.load_dataset` can load."""
-        return cls(TextSource(name, text_column, split, config_name), tokenizer)
+        """Read anything that `datasets.load_dataset` can load.
+
+        Args:
+            name: The data set's id or folder.
+            tokenizer: Any Hugging Face tokenizer.
+            config_name: The data set's configuration.
+            split: Its split.
+            text_column: The column that holds the text.
+        """
+        return cls._of(Source.on_hub(name, config_name, split, text_column), tokenizer)
+
+    @classmethod
+    def from_dataset(cls, dataset: Any, tokenizer: Any, text_column: str = "text") -> Self:
+        """Read a `datasets` object, with a document in each row.
+
+        Args:
+            dataset: A `Dataset` or an `IterableDataset`.
+            tokenizer: Any Hugging Face tokenizer.
+            text_column: The column that holds the text.
+        """
+        return cls._of(Source(["The data set"], text_column, dataset=dataset), tokenizer)
+
+    @classmethod
+    def from_ids(cls, ids: ArrayLike | torch.Tensor, end_token_id: int | None = None) -> Self:
+        """Use tokens that are integers already. An array is not copied.
+
+        Args:
+            ids: [length] a NumPy array, a tensor or a list.
+            end_token_id: The token that ends a document, for training with resets.
+        """
+        array = ids.numpy(force=True) if isinstance(ids, torch.Tensor) else np.asarray(ids)
+        return cls("The array", [_as_part(array, "The array")], end_token_id=end_token_id)
+
+    @classmethod
+    def _of(cls, source: Source, tokenizer: Any) -> Self:
+        if source.holds_ids:
+            end = None if tokenizer is None else tokenizer.eos_token_id
+            return cls(source.name, [_load(path) for path in source.files], end_token_id=end)
+        if tokenizer is None:
+            raise ValueError(f"{source.name} is text, which needs a tokenizer. Without one, use a .npy of token ids.")
+        facts = json.dumps([FORMAT, source.identity, tokenizer_facts(tokenizer)], sort_keys=True)
+        cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets"), "transformers_xl")
+        stem = cache.expanduser().absolute() / hashlib.sha256(facts.encode()).hexdigest()[:32]
+        ids, begins = stem.with_suffix(".ids"), stem.with_suffix(".begins")
+        if not (ids.exists() and begins.exists()):
+            _write(source, tokenizer, ids, begins)
+        length = begins.stat().st_size
+        end = None if reads_lines(tokenizer) else end_token_of(tokenizer)
+        parts = [_StoredArray(str(ids), np.dtype("<i4"), length)]
+        return cls(source.name, parts, _StoredArray(str(begins), np.dtype(np.int8), length), end)
 
     def __len__(self) -> int:
-        return self._length
+        return self._edges[-1]
 
     def __getitem__(self, span: slice) -> NDArray[np.int64]:
-        return self._read("ids", span)
+        return self.rows([span])[0]
+
+    def rows(self, spans: Sequence[slice]) -> NDArray[np.int64]:
+        """The ids [B, T] of several spans, faster than one by one.
+
+        Args:
+            spans: B spans of one length.
+        """
+        bounds = [span.indices(len(self))[:2] for span in spans]
+        rows = np.empty((len(spans), len(range(*bounds[0]))), np.int64)
+        mapped = lru_cache(1)(lambda index: np.asarray(self._parts[index]))
+        for row, (start, stop) in zip(rows, bounds, strict=True):
+            position = start
+            while position < stop:
+                index = bisect_right(self._edges, position) - 1
+                ids = mapped(index)[position - self._edges[index] : stop - self._edges[index]]
+                row[position - start :][: len(ids)] = ids
+                position = self._edges[index + 1]
+        return rows
 
     def starts_line(self, span: slice) -> NDArray[np.int64]:
-        """1 at the first token of each line."""
-        return self._read("starts_line", span)
+        """1 at the first token of each line.
 
-    def _read(self, name: str, span: slice) -> NDArray[np.int64]:
-        start, stop, _ = span.indices(self._length)
-        rows = self._table.data.column(name)
-        parts = [
-            rows[block].values.to_numpy()[max(start - block * BLOCK, 0) : stop - block * BLOCK]
-            for block in range(start // BLOCK, -(-stop // BLOCK))
-        ]
-        return np.concatenate([np.zeros(0, np.int64), *parts])
+        Args:
+            span: The positions.
+        """
+        return (self._begun(span) > 0).astype(np.int64)
 
+    def starts_document(self, span: slice) -> NDArray[np.bool_]:
+        """True at the first token of each file or row, and after each end token.
 
-def _fingerprint(source: TextSource, tokenizer: Any) -> str:
-    backend = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-    options = ("corpus_split", "keep_newlines", "bos_token", "eos_token", "unk_token", "split_special_tokens")
-    facts = [FORMAT, source.identity(), backend, [getattr(tokenizer, name, None) for name in options]]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+        Args:
+            span: The positions.
+        """
+        start, stop, _ = span.indices(len(self))
+        starts: NDArray[np.bool_] = self._begun(span) == DOCUMENT
+        if self.end_token_id is not None and start < stop:
+            starts[start == 0 :] |= self[max(start - 1, 0) : stop - 1] == self.end_token_id
+        return starts
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the ids."""
+        digest = hashlib.sha256()
+        for span in self.blocks():
+            digest.update(self[span].astype("<u4"))
+        return digest.hexdigest()[:32]
 
-def _batches(pieces: Iterator[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece[0]) + 1
-        if size >= CHARACTERS_PER_BATCH:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+    @cached_property
+    def id_range(self) -> tuple[int, int]:
+        """The smallest id and the largest."""
+        ends = [(int(ids.min()), int(ids.max())) for ids in map(self.__getitem__, self.blocks())]
+        return min(low for low, _ in ends), max(high for _, high in ends)
 
+    def blocks(self) -> Iterator[slice]:
+        """Spans that cover the corpus, each small enough to hold."""
+        return (slice(start, start + BLOCK) for start in range(0, len(self), BLOCK))
 
-def _encoded_lines(source: TextSource, tokenizer: Any) -> Iterator[list[int]]:
-    any_bytes = getattr(tokenizer, "unit", None) == "byte"
-    by_convention = hasattr(tokenizer, "encode_lines")
-    spelled_out = by_convention and tokenizer.is_spelled_out(list(islice(source.lines(any_bytes), 100)))
-    has_line_end = by_convention and bool(tokenizer.encode_lines([""])[0])
-    has_text, in_document = False, False
-    for batch in _batches(source.pieces(any_bytes)):
-        texts = [text for text, _ in batch]
-        has_text = has_text or any(text.strip() for text in texts)
-        if by_convention:
-            for (_, ends_line), ids in zip(batch, tokenizer.encode_lines(texts, spelled_out), strict=True):
-                yield ids[:-1] if has_line_end and not ends_line else ids
-            continue
-        for ids in tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]:
-            yield ids or ([tokenizer.convert_tokens_to_ids("<eod>")] if in_document else [])
-            in_document = bool(ids)
-    if not has_text:
-        raise ValueError(f"{source} is empty: it holds no text.")
+    def _begun(self, span: slice) -> NDArray[np.int8]:
+        start, stop, _ = span.indices(len(self))
+        if self._begins is not None:
+            return np.asarray(self._begins)[span].copy()
+        return np.isin(np.arange(start, stop), self._edges).astype(np.int8) * np.int8(DOCUMENT)
 
 
-def _blocks(source: TextSource, tokenizer: Any) -> Iterator[dict[str, Any]]:
-    ids: list[int] = []
-    starts: list[int] = []
-    for line in filter(None, _encoded_lines(source, tokenizer)):
-        ids += line
-        starts += [1] + [0] * (len(line) - 1)
-        while len(ids) > BLOCK:
-            yield {"ids": np.array(ids[:BLOCK], np.int32), "starts_line": np.array(starts[:BLOCK], np.int8)}
-            del ids[:BLOCK], starts[:BLOCK]
-    yield {"ids": ids, "starts_line": starts}
+def _as_part(array: NDArray[Any], name: str) -> _Array:
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} holds {array.dtype} values, but token ids must be integers.")
+    if array.size not in array.shape:
+        raise ValueError(f"{name} has the shape {list(array.shape)}, but a corpus is one row of ids. Flatten it.")
+    array = whole = array.reshape(-1)
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if isinstance(whole, np.memmap) and whole.mode == "r" and whole.filename and array.flags.c_contiguous:
+        offset = whole.offset + array.ctypes.data - whole.ctypes.data
+        return _StoredArray(str(whole.filename), array.dtype, len(array), offset)
+    return array
+
+
+def _load(path: Path) -> _Array:
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except ValueError as error:
+        raise ValueError(f"{path} is not a whole, uncompressed .npy array of integers: {error}") from None
+    return _as_part(array, str(path))
+
+
+def _write(source: Source, tokenizer: Any, ids_path: Path, begins_path: Path) -> None:
+    """Both files get their names only once they are whole."""
+    ids_path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=ids_path.parent) as folder:
+        new_ids, new_begins = Path(folder, "ids"), Path(folder, "begins")
+        with new_ids.open("wb") as ids_file, new_begins.open("wb") as begins_file:
+            for ids, begins in encoded(source, tokenizer):
+                ids_file.write(np.array(ids, "<i4").tobytes())
+                begins_file.write(bytes([begins]).ljust(len(ids), b"\0"))
+        new_ids.replace(ids_path)
+        new_begins.replace(begins_path)

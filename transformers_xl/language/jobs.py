@@ -1,65 +1,46 @@
-"""The `train`, `pretrain` and `evaluate --file` jobs."""
+"""The `train` and `pretrain` jobs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import fields, replace
 from typing import Any
 
-import datasets
 from transformers import AutoModelForCausalLM
 
 from ..reading.files import PathLike
-from ..runs.life_cycle import run_training, save_run, training_arguments
-from ..runs.loading import check_vocabulary, load_config, load_tokenizer, load_trained, preset_config, with_overrides
+from ..runs.loading import check_vocabulary, load_config, load_tokenizer, preset_config
 from ..runs.presets import Preset, preset_named
+from ..runs.run import Run, training_job
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .corpus import Corpus
+from .evaluation import evaluate_file as evaluate_file
+from .job_data import BareIds, DataOptions, fit_to_model, require_documents, tokenizer_of
 from .memory_trainer import DEFAULT_TGT_LEN, MemoryTrainer
+from .optimizers import Muon, equip
 from .permutation import PermutationCollator
-from .perplexity import DynamicEvaluation, stream_loss
 from .pretraining_examples import PermutationObjective
-from .streams import NextTokenObjective, Objective, Streams
-from .text_source import TextSource
+from .sources import Paths, Source
+from .streams import NextTokenObjective, Objective
 
 CONTINUED: dict[str, dict[str, Any]] = {
     "transfo-xl": {"learning_rate": 1e-4, "lr_scheduler_type": "cosine", "max_grad_norm": 0.25, "num_train_epochs": 1},
     "xlnet": {"learning_rate": 1e-4, "weight_decay": 0.01, "adam_epsilon": 1e-6, "num_train_epochs": 1},
 }
 """The recipes for going on from a trained model."""
+TEST_SETTINGS = {"tgt_len", "mem_len", "clamp_len", "same_length"}
+DATA_OPTIONS = tuple(field.name for field in fields(DataOptions))
 
 
-@dataclass(frozen=True)
-class _Texts:
-    """The options that say where the text is."""
-
-    train_file: PathLike | None
-    validation_file: PathLike | None
-    dataset_name: str | None
-    dataset_config_name: str | None
-    text_column: str
-
-    def sources(self) -> tuple[TextSource, TextSource | None]:
-        if (self.train_file is None) == (self.dataset_name is None):
-            raise ValueError("Pass either --train-file or --dataset-name.")
-        held_out = TextSource(str(self.validation_file), self.text_column) if self.validation_file else None
-        if self.dataset_name is None:
-            return TextSource(str(self.train_file), self.text_column), held_out
-        splits = datasets.get_dataset_split_names(self.dataset_name, self.dataset_config_name)
-        training, validation = (
-            TextSource(self.dataset_name, self.text_column, split, self.dataset_config_name)
-            for split in ("train", "validation")
-        )
-        return training, held_out or (validation if "validation" in splits else None)
-
-
+@training_job(may_change=(*DATA_OPTIONS, "eval_mem_len", "muon_learning_rate"))
 def train(
+    run: Run,
+    /,
     *,
     output_dir: PathLike,
     preset: str | None = None,
     model: PathLike | None = None,
-    train_file: PathLike | None = None,
-    validation_file: PathLike | None = None,
+    train_file: Paths | None = None,
+    validation_file: Paths | None = None,
     dataset_name: str | None = None,
     dataset_config_name: str | None = None,
     text_column: str = "text",
@@ -68,41 +49,82 @@ def train(
     tgt_len: int | None = None,
     mem_len: int | None = None,
     eval_mem_len: int | None = None,
+    reset_documents: bool | None = None,
+    muon_learning_rate: float | None = None,
+    average_last: float | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     overwrite_output_dir: bool = False,
     **arguments: Any,
 ) -> dict[str, Any]:
-    """Train Transformer-XL on a corpus, from a preset or onwards from a model. `arguments` are Trainer's."""
-    recipe = _recipe("transfo-xl", "train", preset, model)
-    lengths = {name: value for name, value in (("tgt_len", tgt_len), ("mem_len", mem_len)) if value is not None}
-    if eval_mem_len is None and mem_len is None:
-        eval_mem_len = recipe.data.get("eval_mem_len")
+    """Train Transformer-XL on a corpus, from a preset or onwards from a model.
 
-    def make_tokenizer(source: TextSource) -> Any:
-        choice = tokenizer or model or recipe.data["tokenizer"]
+    Args:
+        output_dir: Where to write.
+        preset: Start from scratch, as with `transfo-xl-tiny`.
+        model: Go on from this model folder or Hub id.
+        train_file: Text, tables, folders or .npy files of token ids.
+        validation_file: Held-out data, scored after training.
+        dataset_name: A Hub data set, in place of the files.
+        dataset_config_name: Its configuration.
+        text_column: The column or field with the text.
+        tokenizer: Any saved one, or word, char or byte to build one. Token ids need none.
+        vocab_size: The largest size of a new vocabulary. For token ids its size, by default up to the largest id.
+        tgt_len: Tokens in a segment.
+        mem_len: Positions in the memory.
+        eval_mem_len: Positions in the memory during evaluation.
+        reset_documents: Start each document afresh. None then sees those before it.
+        muon_learning_rate: Muon's rate for the layers' matrices, or 0 for none. 0.02 is usual.
+        average_last: Average the weights over this last share of the steps. 0 keeps the last weights.
+        config_overrides: Changes to the config, as in `n_layer=4,dropout=0.2`.
+        overwrite_output_dir: Replace an earlier run in the output folder.
+        arguments: Those of `TrainingArguments`.
+    """
+    recipe = run.recipe(lambda: _recipe("transfo-xl", "train", preset, model))
+    lengths = {name: value for name, value in (("tgt_len", tgt_len), ("mem_len", mem_len)) if value is not None}
+    overrides = {**lengths, **(config_overrides or {})}
+
+    def make_tokenizer(source: Source) -> Any:
+        if tokenizer is None and (model or source.holds_ids):
+            return tokenizer_of(model) if model else None
+        choice = tokenizer or recipe.data["tokenizer"]
         if choice not in UNITS:
             return load_tokenizer(choice)
-        if model:
-            raise ValueError(f"--tokenizer {choice} builds a new vocabulary, which a trained model cannot use.")
-        return TransfoXLTokenizer.from_text(source.lines(any_bytes=choice == "byte"), str(choice), vocab_size)
+        if model or source.holds_ids:
+            user = "a trained model" if model else "token ids"
+            raise ValueError(f"--tokenizer {choice} builds a new vocabulary, which {user} cannot use.")
+        return TransfoXLTokenizer.from_text(source.lines(str(choice)), str(choice), vocab_size)
 
     def make_objectives(config: Any, _: Any) -> tuple[Objective, Objective]:
         config.tgt_len = config.tgt_len or DEFAULT_TGT_LEN
-        return NextTokenObjective(config.tgt_len), NextTokenObjective(config.tgt_len, eval_mem_len)
+        stored = config.evaluation or {}
+        resets = bool(stored.get("reset_documents") if reset_documents is None else reset_documents)
+        # Test settings suit only the lengths that they were found for.
+        tested = {} if overrides.keys() & TEST_SETTINGS else {n: v for n, v in stored.items() if n in TEST_SETTINGS}
+        tested |= {} if eval_mem_len is None else {"mem_len": eval_mem_len}
+        config.evaluation = tested | ({"reset_documents": True} if resets else {}) or None
+        objective = NextTokenObjective(config.tgt_len, reset_documents=resets)
+        longer = recipe.data.get("eval_mem_len") if eval_mem_len is None and mem_len is None else eval_mem_len
+        return objective, replace(objective, mem_len=longer)
 
-    texts = _Texts(train_file, validation_file, dataset_name, dataset_config_name, text_column)
-    trainer_arguments = _arguments(output_dir, overwrite_output_dir, recipe, arguments)
-    overrides = {**lengths, **(config_overrides or {})}
-    return _run(recipe, model, overrides, texts, trainer_arguments, make_tokenizer, make_objectives)
+    data = DataOptions(train_file, validation_file, dataset_name, dataset_config_name, text_column)
+    trainer = _trainer(run, recipe, model, overrides, data, make_tokenizer, make_objectives, vocab_size)
+    equip(trainer, recipe.data, muon_learning_rate, average_last)
+    uses_muon = isinstance(trainer.optimizer, Muon)
+    if run.keep("muon", lambda: uses_muon) != uses_muon:
+        raise ValueError(f"Cannot resume from {run.checkpoint}: Muon's rate may change, but not whether it is used.")
+    return _complete(run, trainer, data, model)
 
 
+@training_job(may_change=DATA_OPTIONS)
 def pretrain(
+    run: Run,
+    /,
     *,
     output_dir: PathLike,
     preset: str | None = None,
     model: PathLike | None = None,
-    train_file: PathLike | None = None,
-    validation_file: PathLike | None = None,
+    train_file: Paths | None = None,
+    validation_file: Paths | None = None,
     dataset_name: str | None = None,
     dataset_config_name: str | None = None,
     text_column: str = "text",
@@ -120,17 +142,44 @@ def pretrain(
     overwrite_output_dir: bool = False,
     **arguments: Any,
 ) -> dict[str, Any]:
-    """Pretrain XLNet with the permutation objective. Without `tokenizer` or `model`, a vocabulary is trained first."""
-    recipe = _recipe("xlnet", "pretrain", preset, model)
-    data = recipe.data or preset_named("xlnet-base").data
-    length = data["seq_len"] if seq_len is None else seq_len
-    reused = length // 2 if reuse_len is None else reuse_len
-    targets = max(1, data["num_predict"] * length // data["seq_len"]) if num_predict is None else num_predict
+    """Pretrain XLNet with the permutation objective. Without `tokenizer` or `model`, a vocabulary is trained first.
 
-    def make_tokenizer(source: TextSource) -> Any:
-        if (saved := tokenizer or model) is None:
-            return XLNetTokenizer.from_text(source.lines(), vocab_size or data["vocab_size"])
-        return load_tokenizer(saved)
+    Args:
+        output_dir: Where to write.
+        preset: Start from scratch, as with `xlnet-tiny`.
+        model: Go on from this model folder or Hub id.
+        train_file: Text, tables, folders or .npy files of token ids.
+        validation_file: Held-out data, scored after training.
+        dataset_name: A Hub data set, in place of the files.
+        dataset_config_name: Its configuration.
+        text_column: The column or field with the text.
+        tokenizer: A saved tokenizer or a `spiece.model`.
+        vocab_size: The largest size of a new vocabulary.
+        seq_len: Tokens in an example.
+        reuse_len: Tokens of an example that enter the memory.
+        mem_len: Positions in the memory.
+        perm_size: Shuffle the order within blocks of this size.
+        num_predict: Targets in an example.
+        mask_alpha, mask_beta: A span of n targets lies in `n * mask_alpha / mask_beta` tokens of context.
+        bi_data: Half of each batch is reversed text.
+        config_overrides: Changes to the config, as in `n_layer=4,dropout=0.2`.
+        overwrite_output_dir: Replace an earlier run in the output folder.
+        arguments: Those of `TrainingArguments`.
+    """
+    recipe = run.recipe(lambda: _recipe("xlnet", "pretrain", preset, model))
+    sizes = recipe.data or preset_named("xlnet-base").data
+    length = sizes["seq_len"] if seq_len is None else seq_len
+    reused = length // 2 if reuse_len is None else reuse_len
+    targets = max(1, sizes["num_predict"] * length // sizes["seq_len"]) if num_predict is None else num_predict
+
+    def make_tokenizer(source: Source) -> Any:
+        if (saved := tokenizer or model) is not None:
+            return load_tokenizer(saved)
+        if source.holds_ids:
+            raise ValueError(
+                "Pretraining finds words and separators by the tokenizer that made the ids. Pass --tokenizer."
+            )
+        return XLNetTokenizer.from_text(source.lines(), vocab_size or sizes["vocab_size"])
 
     def make_objectives(config: Any, loaded_tokenizer: Any) -> tuple[Objective, Objective]:
         if config.mem_len is None:  # The Hub's configs keep everything, which would grow without end here.
@@ -139,41 +188,9 @@ def pretrain(
         objective = PermutationObjective(collator, length, bi_data)
         return objective, objective.for_evaluation()
 
-    texts = _Texts(train_file, validation_file, dataset_name, dataset_config_name, text_column)
-    trainer_arguments = _arguments(output_dir, overwrite_output_dir, recipe, arguments)
+    data = DataOptions(train_file, validation_file, dataset_name, dataset_config_name, text_column)
     overrides = {**({} if mem_len is None else {"mem_len": mem_len}), **(config_overrides or {})}
-    return _run(recipe, model, overrides, texts, trainer_arguments, make_tokenizer, make_objectives)
-
-
-def evaluate_file(
-    model: PathLike,
-    file: PathLike,
-    *,
-    tgt_len: int | None = None,
-    mem_len: int | None = None,
-    clamp_len: int | None = None,
-    same_length: bool | None = None,
-    batch_size: int = 1,
-    text_column: str = "text",
-    dynamic: bool = False,
-    dynamic_learning_rate: float = DynamicEvaluation.learning_rate,
-    dynamic_decay: float = DynamicEvaluation.decay,
-) -> dict[str, Any]:
-    """The loss of a language model on a file, read as `batch_size` equal streams, whose first tokens are not scored."""
-    overrides = {"mem_len": mem_len, "clamp_len": clamp_len, "same_length": same_length}
-    config = load_config(model)
-    if config.model_type not in CONTINUED:
-        raise ValueError(f"--file evaluates Transformer-XL and XLNet, but {model} is a {config.model_type} model.")
-    with_overrides(config, {name: value for name, value in overrides.items() if value is not None})
-    if config.mem_len is None:
-        config.mem_len = 384  # As in pretraining. Keeping everything would take time quadratic in the file's length.
-    tgt_len = getattr(config, "tgt_len", None) or DEFAULT_TGT_LEN if tgt_len is None else tgt_len
-    objective = NextTokenObjective(tgt_len, model_type=config.model_type)
-    streams = Streams(Corpus.from_file(file, load_tokenizer(model), text_column), objective, batch_size)
-    adaptation = DynamicEvaluation(dynamic_learning_rate, dynamic_decay) if dynamic else None
-    scores = stream_loss(load_trained(AutoModelForCausalLM, model, config), streams, adaptation)
-    lengths = {"tgt_len": tgt_len, "mem_len": config.mem_len, "batch_size": batch_size}
-    return {**scores, "tokens_in_file": len(streams.corpus), **lengths}
+    return _complete(run, _trainer(run, recipe, model, overrides, data, make_tokenizer, make_objectives), data, model)
 
 
 def _recipe(model_type: str, command: str, preset: str | None, model: PathLike | None) -> Preset:
@@ -190,55 +207,74 @@ def _recipe(model_type: str, command: str, preset: str | None, model: PathLike |
     return recipe
 
 
-def _arguments(output_dir: PathLike, overwrite: bool, recipe: Preset, given: Mapping[str, Any]) -> Any:
-    return training_arguments(output_dir, overwrite, {"per_device_eval_batch_size": 10, **recipe.training}, given)
-
-
-def _run(
+def _trainer(
+    run: Run,
     recipe: Preset,
     model_name: PathLike | None,
     overrides: Mapping[str, Any],
-    texts: _Texts,
-    arguments: Any,
-    make_tokenizer: Callable[[TextSource], Any],
+    data: DataOptions,
+    make_tokenizer: Callable[[Source], Any],
     make_objectives: Callable[[Any, Any], tuple[Objective, Objective]],
-) -> dict[str, Any]:
-    source, held_out = texts.sources()
-    if not any(line.strip() for line in source.lines(any_bytes=True)):
-        raise ValueError(f"{source} is empty: it holds no text.")
-    tokenizer = make_tokenizer(source)
-    config = load_config(model_name, overrides) if model_name else preset_config(recipe, tokenizer, overrides)
-    check_vocabulary(config, tokenizer)
+    vocab_size: int | None = None,
+) -> MemoryTrainer:
+    arguments = run.training_arguments({"per_device_eval_batch_size": 10, **recipe.training})
+    source, held_out = data.sources
+    if not source.holds_ids:
+        source.require_text()
+    tokenizer = run.tokenizer(lambda: make_tokenizer(source))
+    with arguments.main_process_first(local=True):
+        corpora = [Corpus._of(each, tokenizer) for each in (source, held_out) if each]
+
+    def make_config() -> Any:
+        if model_name:
+            return load_config(model_name, overrides)
+        return preset_config(
+            recipe, tokenizer or BareIds.of(corpora, overrides.get("vocab_size", vocab_size)), overrides
+        )
+
+    config = run.config(make_config, overrides)
+    if tokenizer is not None:
+        check_vocabulary(config, tokenizer)
+    for corpus in corpora:
+        fit_to_model(corpus, config)
     objective, eval_objective = make_objectives(config, tokenizer)
-    with arguments.main_process_first():
-        corpus, validation = Corpus(source, tokenizer), Corpus(held_out, tokenizer) if held_out else None
-    if model_name:
-        model = AutoModelForCausalLM.from_pretrained(str(model_name), config=config)
+    run.check_data("training data", [corpora[0].fingerprint])
+    if held_out:
+        run.check_data("validation data", [corpora[1].fingerprint], may_change=not arguments.load_best_model_at_end)
+    if start := run.checkpoint or model_name:
+        model = AutoModelForCausalLM.from_pretrained(str(start), config=config)
     else:
         model = AutoModelForCausalLM.from_config(config)
     trainer = MemoryTrainer(
         model,
         arguments,
-        train_dataset=corpus,
-        eval_dataset=validation,
+        train_dataset=corpora[0],
+        eval_dataset=corpora[1] if held_out else None,
         processing_class=tokenizer,
         objective=objective,
         eval_objective=eval_objective,
     )
-    if validation is not None:
+    if held_out:
         trainer.get_eval_dataloader()  # A text that is too short should say so before training, not after.
-    results = {**run_training(trainer), "parameters": model.num_parameters()}
+    if getattr(objective, "reset_documents", False):
+        require_documents(corpora[0])
+    return trainer
+
+
+def _complete(run: Run, trainer: Any, data: DataOptions, model_name: PathLike | None) -> dict[str, Any]:
+    source, held_out = data.sources
+    results = {**run.train(trainer), "parameters": trainer.model.num_parameters()}
     scores = {}
-    if validation is not None:
+    if held_out:
         metrics = trainer.evaluate()
         scores = {name: metrics[f"eval_{name}"] for name in ("loss", "perplexity", "bits_per_token")}
         results["tokens"] = metrics["eval_tokens"]
-    return save_run(
+    return run.finish(
         trainer,
         results,
         scores,
-        f"Trained on {texts.dataset_name or Path(source.location).name}.",
+        f"Trained on {data.dataset_name or source.public_name}.",
         base_model=model_name and str(model_name),
-        dataset=texts.dataset_name,
-        dataset_name=held_out and Path(held_out.location).name,
+        dataset=data.dataset_name,
+        dataset_name=held_out and held_out.public_name,
     )

@@ -65,6 +65,7 @@ class PermutationCollator:
     """Turns tokenized texts of any lengths into a batch for `XLNetLMHeadModel`. The inputs stay as they are.
 
     Args:
+        tokenizer: XLNet's.
         num_predict: Targets in each row. By default one token in about `mask_alpha / mask_beta + 1`, and at least one.
         perm_size: The order is shuffled within blocks of this size. By default the whole row is one block.
         reuse_len: This many first tokens enter the memory. They cannot see the rest of the row, which sees them all.

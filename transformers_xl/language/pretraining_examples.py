@@ -19,6 +19,11 @@ class PermutationObjective:
 
     A continues the stream, and B continues A half of the time. The stream moves on by `reuse_len`, and only that first
     part enters the memory. With `bi_data`, the second half of each batch reads the first half's streams backwards.
+
+    Args:
+        collator: Chooses the targets and the order.
+        seq_len: Tokens in an example.
+        bi_data: Half of each batch is reversed text.
     """
 
     collator: PermutationCollator

@@ -38,13 +38,23 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class NextTokenObjective:
-    """Predict every token from those before it, `tgt_len` at a time. `mem_len` overrides the model's."""
+    """Predict every token from those before it.
+
+    Args:
+        tgt_len: Tokens in a segment.
+        mem_len: Overrides the model's.
+        model_type: `transfo-xl` or `xlnet`.
+        reset_documents: Start each document afresh, so that none sees those before it.
+    """
 
     tgt_len: int
     mem_len: int | None = None
     model_type: str = "transfo-xl"
+    reset_documents: bool = False
 
     def __post_init__(self) -> None:
+        if self.reset_documents and self.model_type == "xlnet":
+            raise ValueError("Only Transformer-XL can reset at the end of a document.")
         if self.tgt_len < 1 or (self.mem_len or 0) < 0:
             raise ValueError(f"tgt_len must be positive and mem_len not negative: got {self.tgt_len}, {self.mem_len}.")
 
@@ -55,8 +65,11 @@ class NextTokenObjective:
         # As in the authors' code: equal rows, the remainder dropped, and a short last segment.
         row_len, first = len(corpus) // place.all_rows, place.step * self.tgt_len
         stop = min(first + self.tgt_len + 1, row_len)
-        window = np.stack([corpus[row * row_len + first : row * row_len + stop] for row in place.rows])
+        spans = [slice(row * row_len + first, row * row_len + stop) for row in place.rows]
+        window = corpus.rows(spans)
         inputs = left_to_right_inputs(self.model_type, torch.from_numpy(window)) | {"mem_len": self.mem_len}
+        if self.reset_documents:
+            inputs["resets"] = torch.from_numpy(np.stack([corpus.starts_document(span)[:-1] for span in spans]))
         return {name: value for name, value in inputs.items() if value is not None}
 
     def for_evaluation(self) -> "NextTokenObjective":
@@ -69,6 +82,13 @@ class Streams(Dataset[dict[str, Any]]):
     A lane is the rows of one batch. There is one for each process and accumulation step, and they take turns, so
     that accelerate's round-robin sharding gives a process the same lanes at every step. Any way of dividing the same
     number of streams yields the same examples.
+
+    Args:
+        corpus: The tokens.
+        objective: `NextTokenObjective` or `PermutationObjective`.
+        batch_size: Streams in a lane.
+        lanes: Processes times accumulation steps.
+        seed: For an objective that draws at random.
     """
 
     def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, lanes: int = 1, seed: int = 0) -> None:
@@ -98,7 +118,11 @@ class Streams(Dataset[dict[str, Any]]):
         return {**self.objective.batch(self.corpus, place), "lane": lane, "restart": step == 0}
 
     def loader(self, **options: Any) -> DataLoader[dict[str, Any]]:
-        """A loader to pass to `accelerator.prepare`. It leaves the global random state, and so dropout, alone."""
+        """A loader to pass to `accelerator.prepare`. It leaves the global random state, and so dropout, alone.
+
+        Args:
+            options: For `DataLoader`, such as `num_workers`.
+        """
         return DataLoader(self, batch_size=1, collate_fn=itemgetter(0), generator=torch.Generator(), **options)
 
 
@@ -116,11 +140,23 @@ class MemoryCarrier:
         return output
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Each lane's memory as one tensor [layers, M, B, C]. Streams have no padding, so that is all of it."""
-        return {str(lane): torch.stack(list(mems)) for lane, mems in self.mems.items() if mems is not None}
+        """Each lane's memory [layers, M, B, C] and, if resets have hidden a part of it, its mask [B, M]."""
+        state = {}
+        for lane, mems in self.mems.items():
+            if mems is not None:
+                state[str(lane)] = torch.stack(list(mems))
+                if mems.attention_mask is not None:
+                    state[f"{lane}.attention_mask"] = mems.attention_mask.contiguous()
+        return state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.mems = {int(lane): Memory(layers.unbind()) for lane, layers in state.items()}
+        """Restore the memories.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        lanes = filter(str.isdigit, state)
+        self.mems = {int(lane): Memory(state[lane].unbind(), state.get(f"{lane}.attention_mask")) for lane in lanes}
 
 
 def labels_of(batch: dict[str, Any]) -> Tensor:

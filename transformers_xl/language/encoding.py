@@ -1,0 +1,118 @@
+"""Turning documents into token ids: by the line with our two tokenizers, and verbatim with any other."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+from .sources import SAMPLE_LINES, Source
+
+CHARACTERS_PER_BATCH = 2**17
+CONTEXT = 256
+"""The characters on each side of a cut in a long document that are taken to decide its tokens."""
+LINE, DOCUMENT = 1, 2
+"""What a token begins, if anything."""
+
+Run = tuple[list[int], int]
+"""Token ids, and what the first of them begins."""
+Tag = TypeVar("Tag")
+
+
+def reads_lines(tokenizer: Any) -> bool:
+    """By name, since the class may be transformers' own, or a copy that came with a model."""
+    return any(cls.__name__ in ("TransfoXLTokenizer", "XLNetTokenizer") for cls in type(tokenizer).__mro__)
+
+
+def end_token_of(tokenizer: Any) -> int:
+    end: int | None = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    if end is None:
+        raise ValueError("The tokenizer has no token to end a document with. Set its eos_token.")
+    return end
+
+
+def tokenizer_facts(tokenizer: Any) -> list[object]:
+    """All that decides how it encodes a corpus."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    else:
+        rules = [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
+    options = ("corpus_split", "keep_newlines", "split_special_tokens")
+    tokens = [getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "sep", "unk")]
+    return [type(tokenizer).__name__, rules, tokens, [getattr(tokenizer, name, None) for name in options]]
+
+
+def encoded(source: Source, tokenizer: Any) -> Iterator[Run]:
+    """The corpus in runs, none of them empty."""
+    source.require_text()
+    begun = 0
+    for ids, begins in (_by_line if reads_lines(tokenizer) else _verbatim)(source, tokenizer):
+        begun = max(begun, begins)
+        if ids:
+            yield ids, begun
+            begun = 0
+
+
+def _encode(tokenizer: Any, *texts: str) -> list[list[int]]:
+    rows: list[list[int]] = tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+    return rows
+
+
+def _batches(texts: Iterable[tuple[str, Tag]]) -> Iterator[tuple[list[str], list[Tag]]]:
+    batch, tags, size = [], [], 0
+    for text, tag in texts:
+        batch.append(text)
+        tags.append(tag)
+        size += len(text) + 1
+        if size >= CHARACTERS_PER_BATCH:
+            yield batch, tags
+            batch, tags, size = [], [], 0
+    if batch:
+        yield batch, tags
+
+
+def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
+    unit = getattr(tokenizer, "unit", None)
+    pieces = (
+        (text, (ends_line, LINE if index else DOCUMENT))
+        for document in source.by_line(unit)
+        for index, (text, ends_line) in enumerate(document)
+    )
+    if unit is None:  # XLNet's.
+        in_document = False
+        for texts, tags in _batches(pieces):
+            for ids, (_, begins) in zip(_encode(tokenizer, *texts), tags, strict=True):
+                yield ids or ([tokenizer.convert_tokens_to_ids("<eod>")] if in_document else []), begins
+                in_document = bool(ids)
+        return
+    spelled_out = tokenizer.is_spelled_out(list(islice(source.lines(unit), SAMPLE_LINES)))
+    has_line_end = bool(tokenizer.encode_lines([""])[0])
+    for texts, tags in _batches(pieces):
+        for ids, (ends_line, begins) in zip(tokenizer.encode_lines(texts, spelled_out), tags, strict=True):
+            yield ids[:-1] if has_line_end and not ends_line else ids, begins
+
+
+def _verbatim(source: Source, tokenizer: Any) -> Iterator[Run]:
+    end = end_token_of(tokenizer)
+    stretches = (stretch for document in source.verbatim() for stretch in _stretches(document, tokenizer))
+    begins = DOCUMENT
+    for texts, tags in _batches(stretches):
+        for ids, (repeated, is_last) in zip(_encode(tokenizer, *texts), tags, strict=True):
+            yield ids[repeated:] + [end] * is_last, begins
+            begins = DOCUMENT * is_last
+
+
+def _stretches(parts: Iterable[str], tokenizer: Any) -> Iterator[tuple[str, tuple[int, bool]]]:
+    """Texts whose ids add up to the document's, each with its number of repeated ids and whether it is the last.
+
+    A tokenizer needs a hundred times the text's size in RAM, so a long document is cut, where no token spans the cut.
+    Each stretch repeats the end of the one before, since many tokenizers treat the start of a text specially.
+    """
+    text, repeated = "", 0
+    for part in parts:
+        if len(text) > 2 * CONTEXT:
+            left, across = _encode(tokenizer, text[-CONTEXT:], text[-CONTEXT:] + part[:CONTEXT])
+            if across[: len(left)] == left:
+                yield text, (repeated, False)
+                text, repeated = text[-CONTEXT:], len(left)
+        text += part
+    yield text, (repeated, True)

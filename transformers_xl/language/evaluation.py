@@ -1,0 +1,85 @@
+"""The `evaluate` job for language models."""
+
+from typing import Any
+
+from transformers import AutoModelForCausalLM
+
+from ..reading.files import PathLike
+from ..runs.loading import load_config, load_trained, with_overrides
+from .corpus import Corpus
+from .job_data import fit_to_model, source_at, tokenizer_of
+from .memory_trainer import DEFAULT_TGT_LEN
+from .perplexity import DynamicEvaluation, stream_loss
+from .sources import Paths
+from .streams import NextTokenObjective, Streams
+
+
+def evaluate_file(
+    model: PathLike,
+    file: Paths | None = None,
+    *,
+    dataset_name: str | None = None,
+    dataset_config_name: str | None = None,
+    split: str = "validation",
+    tgt_len: int | None = None,
+    mem_len: int | None = None,
+    clamp_len: int | None = None,
+    same_length: bool | None = None,
+    reset_documents: bool | None = None,
+    batch_size: int = 1,
+    text_column: str = "text",
+    dynamic: bool = False,
+    dynamic_learning_rate: float = DynamicEvaluation.learning_rate,
+    dynamic_decay: float = DynamicEvaluation.decay,
+    int8: bool = False,
+) -> dict[str, Any]:
+    """The loss of a language model on a corpus. Lengths that are not given are the model's test settings.
+
+    Args:
+        model: A model folder or Hub id.
+        file: Text, tables, folders or .npy files of token ids.
+        dataset_name: A Hub data set, in place of the file.
+        dataset_config_name: Its configuration.
+        split: Its split.
+        tgt_len: Tokens in a segment.
+        mem_len: Positions in the memory.
+        clamp_len: Encode greater distances as this one; -1 for no limit.
+        same_length: Every position sees equally many keys.
+        reset_documents: Start each document afresh. By default, if the model was trained so.
+        batch_size: Cut the corpus into this many equal streams. Their first tokens are not scored.
+        text_column: The column or field with the text.
+        dynamic: Learn from each segment after scoring it.
+        dynamic_learning_rate: How fast to learn.
+        dynamic_decay: How fast to return to the original weights.
+        int8: Multiply in 8-bit integers on the CPU, which is faster and changes the results slightly.
+    """
+    if int8 and dynamic:
+        raise ValueError("--dynamic needs weights that can learn, so it does not go with --int8.")
+    if bool(file) == bool(dataset_name):
+        raise ValueError("Pass either --file or --dataset-name.")
+    config = load_config(model)
+    if config.model_type not in ("transfo-xl", "xlnet"):
+        raise ValueError(f"--file evaluates Transformer-XL and XLNet, but {model} is a {config.model_type} model.")
+    given = {"tgt_len": tgt_len, "mem_len": mem_len, "clamp_len": clamp_len, "same_length": same_length}
+    given["reset_documents"] = reset_documents
+    settings = {"tgt_len": getattr(config, "tgt_len", None) or DEFAULT_TGT_LEN, "reset_documents": False}
+    settings |= getattr(config, "evaluation", None) or {}
+    settings |= {name: value for name, value in given.items() if value is not None}
+    objective = NextTokenObjective(
+        settings.pop("tgt_len"), None, config.model_type, bool(settings.pop("reset_documents"))
+    )
+    with_overrides(config, settings)
+    if config.mem_len is None:
+        config.mem_len = 384  # As in pretraining. Keeping everything would take time quadratic in the file's length.
+
+    source = source_at(file, dataset_name, dataset_config_name, split, text_column)
+    corpus = Corpus._of(source, None if source.holds_ids else tokenizer_of(model))
+    fit_to_model(corpus, config)
+    streams = Streams(corpus, objective, batch_size)
+    adaptation = DynamicEvaluation(dynamic_learning_rate, dynamic_decay) if dynamic else None
+    scores = stream_loss(load_trained(AutoModelForCausalLM, model, config, int8), streams, adaptation)
+    used = {
+        "tgt_len": objective.tgt_len,
+        **{name: getattr(config, name) for name in ("mem_len", "clamp_len", "same_length")},
+    }
+    return {**scores, "tokens_in_file": len(corpus), **used, "batch_size": batch_size}

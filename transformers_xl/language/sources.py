@@ -1,0 +1,195 @@
+"""Where a corpus comes from: files, folders and tables, or a `datasets` object."""
+
+import glob
+import hashlib
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, Self
+
+from ..reading.files import PathLike, format_of, json_records, open_text
+from ..reading.tables import read_table
+
+logger = logging.getLogger(__name__)
+MAX_PIECE = 2**16
+"""A longer line, such as all of text8, is read in pieces."""
+SAMPLE_LINES = 100
+JSON_LINES = (".jsonl", ".ndjson")
+TABLES = (*JSON_LINES, ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
+SPELLINGS = {"bytes": (re.compile(r"1?\d?\d|2[0-4]\d|25[0-5]"), "32"), "characters": (re.compile("."), "_")}
+"""How the authors' scripts write enwik8 (`104 105 32`) and text8 (`h i _`): any symbol, and that for a space."""
+
+Paths = PathLike | Sequence[PathLike]
+Piece = tuple[str, bool]
+"""A line without its end, or a part of one, and whether the line ends there."""
+
+
+def paths_in(paths: Paths) -> list[PathLike]:
+    return [paths] if isinstance(paths, (str, Path)) else list(paths)
+
+
+def files_in(paths: Paths) -> list[Path]:
+    """The files in the order given. A folder or a pattern stands for its files by name, less the hidden ones."""
+    files = []
+    for path in map(Path, paths_in(paths)):
+        if not path.is_dir() and (path.exists() or "*" not in str(path)):
+            files.append(path)
+            continue
+        pattern = Path(glob.escape(str(path)), "**") if path.is_dir() else path
+        found = sorted(map(Path, glob.iglob(str(pattern), recursive=True)))  # noqa: PTH207 (it skips hidden files)
+        found = [file for file in found if file.is_file() and file.parent.name != "__pycache__"]
+        if not found:
+            raise FileNotFoundError(f"There are no files in {path}.")
+        files += found
+    return files
+
+
+@dataclass(frozen=True)
+class Source:
+    """The documents of `files`, or of `dataset`. A document is a text file, or a row's `text_column`."""
+
+    locations: Sequence[PathLike]
+    text_column: str = "text"
+    files: Sequence[Path] = ()
+    dataset: Any = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dataset, Mapping):
+            raise ValueError(f"Pass one split of the data set, not all of {list(self.dataset)}.")
+
+    @classmethod
+    def at(cls, paths: Paths, text_column: str) -> Self:
+        return cls(paths_in(paths), text_column, files_in(paths))
+
+    @classmethod
+    def on_hub(cls, name: str, config_name: str | None, split: str, text_column: str) -> Self:
+        import datasets  # It is slow to import, and files do without it.
+
+        return cls([f"{name} ({split})"], text_column, dataset=datasets.load_dataset(name, config_name, split=split))
+
+    @property
+    def name(self) -> str:
+        return _listed(list(map(str, self.locations)))
+
+    @property
+    def public_name(self) -> str:
+        """For a model card, which should not show the user's folders."""
+        return _listed([Path(location).absolute().name for location in self.locations])
+
+    @cached_property
+    def holds_ids(self) -> bool:
+        """Whether the files are arrays of token ids, and not text."""
+        by_kind = {format_of(path) == ".npy": path for path in self.files}
+        if len(by_kind) > 1:
+            raise ValueError(f"A corpus cannot mix token ids, as in {by_kind[True]}, and text, as in {by_kind[False]}.")
+        return True in by_kind
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest of the content, wherever it lies and whatever it is called."""
+        digest = hashlib.sha256(self.text_column.encode())
+        for path in self.files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest() + format_of(path).encode())
+        for text in self._dataset_rows():
+            digest.update(hashlib.sha256(text.encode()).digest())
+        return digest.hexdigest()
+
+    def verbatim(self) -> Iterator[Iterable[str]]:
+        """Each document as it is, in parts of a bounded size."""
+        for document in self._documents():
+            yield [document] if isinstance(document, str) else _parts(document)
+
+    def by_line(self, unit: str | None = None) -> Iterator[Iterable[Piece]]:
+        """Each document a line at a time, for a tokenizer of this `unit`."""
+        for document in self._documents():
+            if isinstance(document, str):
+                yield [(line, True) for line in document.replace("\r\n", "\n").removesuffix("\n").split("\n")]
+            else:
+                yield _pieces(document, unit)
+
+    def lines(self, unit: str | None = None) -> Iterator[str]:
+        return (text for document in self.by_line(unit) for text, _ in document)
+
+    def require_text(self) -> None:
+        if not any(line.strip() for line in self.lines("any bytes")):
+            raise ValueError(f"{self.name} is empty: it holds no text.")
+
+    def _documents(self) -> Iterator[Path | str]:
+        for path in self.files:
+            if format_of(path) in JSON_LINES:
+                yield from self._texts(str(path), json_records(path))
+            elif format_of(path) in TABLES:
+                yield from (row.values["text"] for row in read_table(path, {"text": [self.text_column]}))
+            else:
+                yield path
+        yield from self._dataset_rows()
+
+    def _dataset_rows(self) -> Iterator[str]:
+        return self._texts(self.name, enumerate(() if self.dataset is None else self.dataset, start=1))
+
+    def _texts(self, name: str, records: Iterable[tuple[int, Mapping[str, object]]]) -> Iterator[str]:
+        for number, record in records:
+            by_name = {name.casefold(): value for name, value in record.items()}
+            text = record.get(self.text_column, by_name.get(self.text_column.casefold()))
+            if not isinstance(text, str):
+                raise ValueError(
+                    f"{name}, row {number} has no text in a field {self.text_column!r}. Its fields are {list(record)}; "
+                    "name one with --text-column."
+                )
+            yield text
+
+
+def _listed(names: list[str]) -> str:
+    return " + ".join(names) if len(names) < 4 else f"{names[0]} + {len(names) - 1} more"
+
+
+def _parts(path: Path) -> Iterator[str]:
+    with open_text(path, newline="") as file:
+        yield from iter(partial(file.read, MAX_PIECE), "")
+
+
+def _pieces(path: Path, unit: str | None) -> Iterator[Piece]:
+    errors = "surrogateescape" if unit in ("byte", "any bytes") else "strict"
+    with open_text(path, errors=errors) as file:
+        pieces = _cut_lines(file)
+        sample = list(islice(pieces, SAMPLE_LINES))
+        spelling = _spelling(sample) if unit in ("byte", "char") else None
+        if spelling:
+            logger.warning("Reading %s as the %s that it spells.", path, spelling)
+        for text, ends_line in chain(sample, pieces):
+            yield _spelled(path, text, spelling, errors) if spelling else text, ends_line
+
+
+def _cut_lines(file: IO[str]) -> Iterator[Piece]:
+    pending = file.readline(MAX_PIECE)
+    while pending:
+        following = file.readline(MAX_PIECE)
+        if pending.endswith("\n") or not following:
+            yield pending.removesuffix("\n"), True
+            pending = following
+        else:  # Cut before a space, so that no word is split.
+            cut = pending.rfind(" ") if " " in pending[1:] else len(pending)
+            yield pending[:cut], False
+            pending = pending[cut:] + following
+
+
+def _spelling(sample: list[Piece]) -> str | None:
+    symbols = {symbol for text, _ in sample for symbol in text.split()}
+    fitting = (
+        name for name, (form, space) in SPELLINGS.items() if space in symbols and all(map(form.fullmatch, symbols))
+    )
+    return next(fitting, None)
+
+
+def _spelled(path: Path, line: str, spelling: str, errors: str) -> str:
+    symbols = line.split()
+    if not all(map(SPELLINGS[spelling][0].fullmatch, set(symbols))):
+        raise ValueError(f"{path} begins as spelled-out {spelling}, but goes on with {line[:40]!r}.")
+    if spelling == "bytes":
+        return bytes(map(int, symbols)).decode("utf-8", errors)
+    return "".join(symbols).replace("_", " ")
