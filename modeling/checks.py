@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from .memory.recurrence import Memory
-from .tracing import is_tracing
+from .memory import Memory
+from .tracing import has_values, size
 
 IGNORE_INDEX = -100
 
@@ -30,14 +30,17 @@ def check_tokens(input_ids: Tensor | None, inputs_embeds: Tensor | None, config:
         raise ValueError(f"{name} is empty (shape {list(tokens.shape)}). The model needs at least one token.")
     if input_ids is not None:
         check_ids("input_ids", input_ids, config.vocab_size, f"the vocabulary has {config.vocab_size} tokens")
-    return tokens.shape[0], tokens.shape[1]
+    return size(tokens, 0), size(tokens, 1)
 
 
 def check_ids(name: str, ids: Tensor, count: int, reason: str, ignored: int | None = None) -> None:
     """Require integers from 0 to `count` - 1, apart from `ignored`."""
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must hold integers (torch.long), not {ids.dtype}.")
-    if is_tracing() or ids.is_meta:
+    if not has_values(ids) or not ids.numel():
+        return
+    lowest, highest = ids.aminmax()
+    if int(lowest) >= 0 and int(highest) < count:
         return
     wrong = (ids < 0) | (ids >= count)
     if ignored is not None:
@@ -50,6 +53,22 @@ def check_shape(name: str, tensor: Tensor, *shape: int) -> Tensor:
     if tuple(tensor.shape) != shape:
         raise ValueError(f"{name} must have the shape {list(shape)} to match the input, but has {list(tensor.shape)}.")
     return tensor
+
+
+def check_unset(**arguments: object) -> None:
+    """Refuse a value for arguments that other libraries pass to every model, and that mean nothing to this one."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"This model has no use for {name}: leave it out, or pass None.")
+
+
+def check_resets(resets: Tensor | None, hidden: Tensor) -> Tensor | None:
+    """[B, T] booleans beside the embedded input [B, T, C], from flags of any dtype."""
+    if resets is None:
+        return None
+    if not isinstance(resets, Tensor):
+        raise TypeError(f"resets must be a tensor of booleans [batch, length], not a {type(resets).__name__}.")
+    return check_shape("resets", resets, *hidden.shape[:2]).to(hidden.device, torch.bool)
 
 
 def padding_mask(attention_mask: Tensor | None, input_mask: Tensor | None, batch: int, length: int) -> Tensor | None:
@@ -68,10 +87,13 @@ def as_memory(mems: Sequence[Tensor] | None, depth: int, hidden: Tensor) -> Memo
     if len(mems) != depth:
         raise ValueError(f"mems has {len(mems)} layers, but the model has {depth}.")
     batch, _, width = hidden.shape
+    first = mems[0]
     for state in mems:
         if not isinstance(state, Tensor) or state.dim() != 3:
             found = list(state.shape) if isinstance(state, Tensor) else type(state).__name__
             raise ValueError(f"Each entry of mems must be a tensor [length, batch, d_model], but one is {found}.")
+        if state.shape == (first.shape[0], batch, width):
+            continue
         if state.shape[1] != batch:
             raise ValueError(
                 f"mems has batch size {state.shape[1]}, but the input has batch size {batch}. "
@@ -79,8 +101,7 @@ def as_memory(mems: Sequence[Tensor] | None, depth: int, hidden: Tensor) -> Memo
             )
         if state.shape[2] != width:
             raise ValueError(f"mems has width {state.shape[2]}, but the model has width {width}.")
-        if state.shape[0] != mems[0].shape[0]:
-            raise ValueError(f"The layers of mems differ in length: {mems[0].shape[0]} and {state.shape[0]}.")
+        raise ValueError(f"The layers of mems differ in length: {first.shape[0]} and {state.shape[0]}.")
     memory = mems if isinstance(mems, Memory) else Memory(mems)
     if memory.attention_mask is not None:
         check_shape("The attention_mask of mems", memory.attention_mask, batch, memory[0].shape[0])

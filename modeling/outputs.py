@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 from transformers.utils.generic import ModelOutput, can_return_tuple
 
-from .memory.recurrence import Memory
+from .memory import Memory
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 

@@ -1,7 +1,5 @@
 """Finding, moving and skipping the padding of a batch."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -21,22 +19,3 @@ def take_positions(tensor: Tensor, positions: Tensor) -> Tensor:
     """Pick positions [B, P] from each row of [B, T, ...]."""
     rows = torch.arange(tensor.shape[0], device=tensor.device)
     return tensor[rows[:, None], positions.to(tensor.device)]
-
-
-@dataclass(frozen=True)
-class Packing:
-    """Where the real tokens of a padded batch are, so that the dense layers can skip the rest."""
-
-    real: Tensor
-    """[N] indices into the flattened batch."""
-    batch: int
-    length: int
-
-    def pack(self, padded: Tensor) -> Tensor:
-        """[B, T, ...] -> [N, ...]"""
-        return padded.flatten(0, 1).index_select(0, self.real.to(padded.device))
-
-    def unpack(self, packed: Tensor) -> Tensor:
-        """[N, C] -> [B, T, C], with zeros for padding."""
-        padded = packed.new_zeros(self.batch * self.length, packed.shape[-1])
-        return padded.index_copy_(0, self.real.to(packed.device), packed).view(self.batch, self.length, -1)

@@ -6,6 +6,7 @@ import random
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,15 @@ def padded(rows, side, length=None):
         span = slice(length - len(row), length) if side == "left" else slice(0, len(row))
         ids[index, span], mask[index, span] = row, 1
     return {"input_ids": ids, "attention_mask": mask}
+
+
+@contextmanager
+def rows_projected(model):
+    """The lengths of the inputs from which the first layer makes keys."""
+    base, rows = model.base_model, []
+    layer = base.layer[0].rel_attn.k if model.config.model_type == "xlnet" else base.layers[0].dec_attn.qkv_net
+    with layer.register_forward_hook(lambda module, inputs, output: rows.append(inputs[0].shape[1])):
+        yield rows
 
 
 def close(actual, expected, tolerance=1e-4):

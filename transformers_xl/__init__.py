@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from .inference.exporting import export, export_onnx
 from .inference.infilling import fill_blanks
+from .inference.quantization import quantize
 from .inference.scoring import score
 from .integrations.registration import register, restore_stock_xlnet
-from .modeling.memory.recurrence import Memory
+from .modeling.memory import Memory
 from .modeling.transfo_xl.config import TransfoXLConfig
 from .modeling.transfo_xl.heads import TransfoXLForSequenceClassification, TransfoXLLMHeadModel
-from .modeling.transfo_xl.model import TransfoXLModel
+from .modeling.transfo_xl.model import TransfoXLLayer, TransfoXLModel
 from .modeling.transfo_xl.pretrained import TransfoXLPreTrainedModel
 from .modeling.xlnet.config import XLNetConfig
 from .modeling.xlnet.heads import XLNetForMultipleChoice, XLNetForSequenceClassification, XLNetForTokenClassification
@@ -27,7 +28,8 @@ _ON_FIRST_USE = {
     "language.corpus": ["Corpus"],
     "tasks.finetuning": ["evaluate_task", "finetune"],
     "hub.pushing": ["push"],
-    "language.jobs": ["evaluate_file", "pretrain", "train"],
+    "language.evaluation": ["evaluate_file"],
+    "language.jobs": ["pretrain", "train"],
     "language.memory_trainer": ["MemoryTrainer"],
     "tasks.metrics": ["EntityMetric", "GlueMetric", "SquadMetric"],
     "language.permutation": ["PermutationCollator"],
@@ -39,7 +41,8 @@ if TYPE_CHECKING:
     from .conversion.converter import convert
     from .hub.pushing import push
     from .language.corpus import Corpus
-    from .language.jobs import evaluate_file, pretrain, train
+    from .language.evaluation import evaluate_file
+    from .language.jobs import pretrain, train
     from .language.memory_trainer import MemoryTrainer
     from .language.permutation import PermutationCollator
     from .language.pretraining_examples import PermutationObjective
@@ -63,6 +66,7 @@ __all__ = [
     "TransfoXLConfig",
     "TransfoXLForSequenceClassification",
     "TransfoXLLMHeadModel",
+    "TransfoXLLayer",
     "TransfoXLModel",
     "TransfoXLPreTrainedModel",
     "TransfoXLTokenizer",
@@ -86,6 +90,7 @@ __all__ = [
     "predict",
     "pretrain",
     "push",
+    "quantize",
     "register",
     "restore_stock_xlnet",
     "score",

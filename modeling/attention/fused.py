@@ -9,24 +9,29 @@ import torch
 from torch import Tensor
 
 from .blocked import blocked_attention
-from .masks import Scope
+from .masks import Mask
 from .scores import Keys, biased, segment_step
 
 MIN_QUERIES, MAX_HEAD_WIDTH = 2, 128
 MIN_TILE = 16
 
 
-def fused_attention(queries: Tensor, keys: Keys, scope: Scope, dropout: float) -> tuple[Tensor, Tensor | None]:
+def fused_attention(queries: Tensor, keys: Keys, mask: Mask, dropout: float) -> tuple[Tensor, Tensor | None]:
     """Attend from queries [B, H, Q, D]. Single or scattered queries fill no tile, and go to the blocked core."""
     if not (queries.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
         raise ValueError(f'attn_implementation="triton" needs a GPU, and the model is on {queries.device}.')
-    suits = scope.evenly_spaced and queries.shape[2] >= MIN_QUERIES and queries.shape[3] <= MAX_HEAD_WIDTH
+    suits = (
+        mask.evenly_spaced
+        and keys.zero_state is None
+        and queries.shape[2] >= MIN_QUERIES
+        and queries.shape[3] <= MAX_HEAD_WIDTH
+    )
     if not suits or queries.dtype == torch.float64 or dropout >= 1 or torch.compiler.is_compiling():
-        return blocked_attention(queries, keys, scope, dropout)
-    steps = queries.new_zeros(queries.shape[:3]) if scope.segments is None else segment_step(queries, keys)[..., 0]
+        return blocked_attention(queries, keys, mask, dropout)
+    steps = queries.new_zeros(queries.shape[:3]) if mask.segments is None else segment_step(queries, keys)[..., 0]
     by_key = (tensor.to(queries.dtype) for tensor in (keys.content, keys.values, keys.positions))
     inputs = biased(queries, keys.content_bias), biased(queries, keys.position_bias), steps.float(), *by_key
-    launch = Launch.plan(queries, keys, scope, dropout)
+    launch = Launch.plan(queries, keys, mask, dropout)
     return _FusedAttention.apply(launch, *(tensor.contiguous() for tensor in inputs)), None  # type: ignore[no-untyped-call]
 
 
@@ -45,21 +50,21 @@ class Launch:
     constants: dict[str, int]
 
     @classmethod
-    def plan(cls, queries: Tensor, keys: Keys, scope: Scope, dropout: float) -> "Launch":
+    def plan(cls, queries: Tensor, keys: Keys, mask: Mask, dropout: float) -> "Launch":
         batch, heads, query_len, head_width = queries.shape
-        device, reach = queries.device, scope.row_reach
-        if reach is None and scope.reach is not None:
-            reach = torch.full((batch,), scope.reach, device=device)
+        device, reach = queries.device, mask.query_reach
+        if reach is None and mask.reach is not None:
+            reach = torch.full((batch, query_len + 1), mask.reach, device=device)
         seed = torch.randint(2**62, (1,), device=device) if dropout else None
-        given = (scope.key_mask, scope.perm_mask, scope.segments, reach, seed)
+        given = (mask.key_mask, mask.perm_mask, mask.segments, reach, seed)
         dtypes = (torch.int8, torch.int8, torch.int32, torch.int32, torch.int64)
         masks = tuple(
-            torch.empty(1, dtype=dtype, device=device) if mask is None else mask.to(dtype).contiguous()
-            for mask, dtype in zip(given, dtypes, strict=True)
+            torch.empty(1, dtype=dtype, device=device) if part is None else part.to(dtype).contiguous()
+            for part, dtype in zip(given, dtypes, strict=True)
         )
         # In the order of the kernels' flags.
-        optional = (reach, scope.key_mask, scope.perm_mask, scope.segments)
-        features = (scope.causal, *(mask is not None for mask in optional), scope.sees_self, dropout > 0)
+        optional = (reach, mask.key_mask, mask.perm_mask, mask.segments)
+        features = (mask.causal, *(part is not None for part in optional), mask.sees_self, dropout > 0)
         width = max(MIN_TILE, 1 << (head_width - 1).bit_length())
         # A tile's keys, values and window must fit an A100's shared memory.
         block = 64 if width * queries.element_size() <= 128 else 32
@@ -70,7 +75,8 @@ class Launch:
             "BLOCK": block,
         }
         directions, _, distance_len, _ = keys.positions.shape
-        sizes = heads, query_len, scope.key_len, distance_len, keys.far, batch // directions
+        farthest = mask.key_len if mask.reach is None else mask.reach
+        sizes = heads, query_len, mask.key_len, distance_len, keys.far, batch // directions, farthest
         return cls(masks, sizes, dropout, constants)
 
     def run(self, kernel: Any, tiled: Tensor, inputs: tuple[Tensor, ...], *others: Any) -> None:

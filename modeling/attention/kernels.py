@@ -6,8 +6,8 @@ window of position keys, and the relative shift is a gather within the tile. The
 All kernels take the same groups of arguments:
     inputs: content queries, position queries [B, H, Q, D] (biased and scaled), segment steps [B, H, Q], keys,
         values [B, H, K, D], position keys [G, H, R, D]
-    masks: key mask [B, K], permutation mask [B, Q, Q], segment ids [B, K], reach [B], dropout seed [1]
-    sizes: H, Q, K, R, the distance of the first position key, rows per direction
+    masks: key mask [B, K], permutation mask [B, Q, Q], segment ids [B, K], reach [B, Q + 1], dropout seed [1]
+    sizes: H, Q, K, R, the distance of the first position key, rows per direction, the longest reach
 """
 
 # mypy: ignore-errors
@@ -61,7 +61,7 @@ def _load_window(
     inputs, sizes, head, first_query, first_key, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
     """The position keys that a tile needs, with the offset of this head's and the rows among them."""
-    heads, query_len, key_len, distance_len, far, rows_per_direction = sizes
+    heads, query_len, key_len, distance_len, far, rows_per_direction, _ = sizes
     offset = (head // heads // rows_per_direction * heads + head % heads) * distance_len * D
     farthest = key_len - query_len + first_query + BLOCK - 1 - first_key
     rows = far - farthest + tl.arange(0, 2 * BLOCK)
@@ -91,7 +91,7 @@ def _scores(
     if CAUSAL & FLAGS:
         visible &= distances >= 0
     if WINDOW & FLAGS:
-        visible &= distances <= tl.load(masks[3] + batch)
+        visible &= distances <= tl.load(masks[3] + batch * (query_len + 1) + rows, mask=rows < query_len, other=0)
     if PADDING & FLAGS:
         visible &= tl.load(masks[0] + batch * key_len + columns, mask=columns < key_len, other=0) != 0
     if PERMUTATION & FLAGS:
@@ -118,7 +118,10 @@ def _key_range(masks, sizes, head, first_query, FLAGS: tl.constexpr, BLOCK: tl.c
     slot = sizes[2] - sizes[1] + first_query
     start, stop = slot * 0, slot * 0 + sizes[2]
     if WINDOW & FLAGS:
-        start = tl.maximum(slot - tl.load(masks[3] + head // sizes[0]), 0) // BLOCK * BLOCK
+        down = tl.arange(0, BLOCK)
+        entries = masks[3] + head // sizes[0] * (sizes[1] + 1) + first_query + down
+        reach = tl.load(entries, mask=first_query + down < sizes[1], other=0)
+        start = tl.maximum(tl.min(slot + down - reach, 0), 0) // BLOCK * BLOCK
     if CAUSAL & FLAGS:
         stop = tl.minimum(stop, slot + BLOCK)
     return start, stop
@@ -233,7 +236,7 @@ def key_gradients_kernel(
     if CAUSAL & FLAGS:
         start = tl.maximum(position, 0) // BLOCK * BLOCK
     if WINDOW & FLAGS:
-        stop = tl.minimum(stop, position + BLOCK + tl.load(masks[3] + head // sizes[0]))
+        stop = tl.minimum(stop, position + BLOCK + sizes[6])
     for first_query in range(start, stop, BLOCK):
         queries = _load_queries(inputs, sizes, head, first_query, D, WIDTH, BLOCK)
         d_output, log_sums, products = _load_upstream(upstream, sizes, head, first_query, D, WIDTH, BLOCK)

@@ -1,14 +1,21 @@
-"""`generate()` with `mems` as its cache."""
+"""`generate()` with `mems` as its cache. Every private method of transformers' generation that we override is here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any
 
+import torch
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, PreTrainedTokenizerBase, StoppingCriteriaList
 from transformers.utils.generic import ModelOutput
 
-from ..memory.recurrence import Memory
+from ..memory import Memory
 from ..padding import padding_first, take_positions
+from .captured_step import CapturedStep
+from .generated_memory import Trail
+from .steering import StopStrings, with_own_guidance
+
+PASSED_ON = ("output_attentions", "output_hidden_states", "head_mask", "mem_len")
 
 
 class MemoryGenerationMixin(GenerationMixin):
@@ -18,10 +25,6 @@ class MemoryGenerationMixin(GenerationMixin):
     """
 
     _is_stateful = True  # A sliding memory cannot be wound back, so transformers refuses assisted decoding.
-
-    @classmethod
-    def _supports_default_dynamic_cache(cls) -> bool:
-        return False
 
     def _next_token_inputs(self, tokens: Tensor) -> dict[str, Any]:
         """What `forward` needs besides `tokens` [B, T, ...] to predict the token after them."""
@@ -39,51 +42,108 @@ class MemoryGenerationMixin(GenerationMixin):
         **kwargs: Any,
     ) -> dict[str, Any]:
         """Segment ids are accepted, since tokenizers return them, but generated text is all one segment."""
-        name, tokens = "input_ids", input_ids
+        name, tokens, resets = "input_ids", input_ids, kwargs.get("resets")
         if is_first_iteration or mems is None:
             if inputs_embeds is not None:
                 name, tokens = "inputs_embeds", inputs_embeds
             if attention_mask is not None:  # Each prompt must end where its continuation starts.
                 order = padding_first(attention_mask != 0)
                 tokens, attention_mask = take_positions(tokens, order), take_positions(attention_mask, order)
+                resets = None if resets is None else take_positions(resets, order)
         else:
-            tokens, attention_mask = input_ids[:, -1:], None
+            tokens, attention_mask, resets = input_ids[:, -1:], None, None
         if use_cache is False and isinstance(mems, Memory):
             mems = Memory(mems, mems.attention_mask)
-        passed_on = ("output_attentions", "output_hidden_states", "head_mask", "mem_len")
         return {
             name: tokens,
             "attention_mask": attention_mask,
             "mems": mems,
+            **({} if resets is None else {"resets": resets}),
             **self._next_token_inputs(tokens),
-            **{key: kwargs[key] for key in passed_on if kwargs.get(key) is not None},
+            **{key: kwargs[key] for key in PASSED_ON if kwargs.get(key) is not None},
         }
+
+    def get_compiled_call(self, compile_config: object = None) -> CapturedStep:
+        """What decodes under `cache_implementation="static"`."""
+        return CapturedStep(self)
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> None:
+        """`mems` is the cache, so transformers is to build none."""
+
+    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
+        """transformers asks its own caches whether a step has fixed shapes."""
+        if generation_config.cache_implementation != "static":
+            return False
+        devices = {parameter.device for parameter in self.parameters()}  # type: ignore[attr-defined]
+        return len(devices) == 1 and devices.pop().type == "cuda"
 
     def _update_model_kwargs_for_generation(
         self, outputs: ModelOutput, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
-        # The memory knows the padding from here on, so no mask has to grow with the text.
-        return {**model_kwargs, "mems": outputs["mems"], "attention_mask": None}
+        """transformers feeds back only `cache`. The memory knows the padding, so no mask has to grow with the text."""
+        mems = outputs["mems"]
+        if "trail" in model_kwargs:
+            model_kwargs["trail"].record(mems)
+        return {**model_kwargs, "mems": mems._for_the_same_model(), "attention_mask": None}
 
     def _expand_inputs_for_generation(
         self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Any = None, **model_kwargs: Any
     ) -> tuple[Any, dict[str, Any]]:
+        """transformers repeats only tensors for beams."""
         mems = model_kwargs.get("mems")
         if mems is not None and expand_size > 1:
             memory = mems if isinstance(mems, Memory) else Memory(mems)
-            rows = [row for row in range(memory[0].shape[1]) for _ in range(expand_size)]
-            model_kwargs["mems"] = memory.select_rows(rows)
+            model_kwargs["mems"] = memory.select_rows(torch.arange(memory[0].shape[1]).repeat_interleave(expand_size))
         return super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **model_kwargs)  # type: ignore[misc]
 
     @staticmethod
     def _reorder_cache(mems: Memory, beam_idx: Tensor) -> Memory:
-        return mems.select_rows(beam_idx)
+        """The name by which beam search asks a model to follow its beams."""
+        return mems.select_rows(beam_idx)._for_the_same_model()
+
+    def _get_stopping_criteria(
+        self,
+        generation_config: GenerationConfig,
+        stopping_criteria: StoppingCriteriaList | None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> StoppingCriteriaList:
+        """transformers' stop strings need a vocabulary that can spell any word, which a word-level one cannot."""
+        if generation_config.stop_strings is not None and tokenizer is not None:
+            own = StopStrings(tokenizer, generation_config.stop_strings)
+            generation_config, stopping_criteria = (
+                copy(generation_config),
+                StoppingCriteriaList([*(stopping_criteria or []), own]),
+            )
+            generation_config.stop_strings = None
+        return super()._get_stopping_criteria(generation_config, stopping_criteria, tokenizer)  # type: ignore[misc]
+
+    def _sample(self, input_ids: Any, **options: Any) -> Any:  # type: ignore[override]
+        """Wrapped for the reasons of `_decode`."""
+        return self._decode(super()._sample, input_ids, **options)  # type: ignore[misc]
+
+    def _beam_search(self, input_ids: Any, **options: Any) -> Any:  # type: ignore[override]
+        """Wrapped for the reasons of `_decode`."""
+        return self._decode(super()._beam_search, input_ids, **options)  # type: ignore[misc]
+
+    def _decode(self, loop: Callable[..., Any], input_ids: Tensor, **options: Any) -> Any:
+        """Run one of transformers' loops, whose guidance passes a `cache`, and whose last cache belongs to no row."""
+        settings, mem_len = options["generation_config"], options.get("mem_len")
+        options["logits_processor"] = with_own_guidance(options["logits_processor"], settings.num_beams, mem_len)
+        if not settings.return_dict_in_generate:
+            return loop(input_ids, **options)
+        limit = self._next_token_inputs(input_ids)["mem_len"] if mem_len is None else mem_len
+        trail = Trail(options["stopping_criteria"], limit)
+        return trail.with_mems(loop(input_ids, **options | {"stopping_criteria": trail, "trail": trail}))
 
 
 def keep_positions(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:
     """transformers' `logits_to_keep` on [B, T, C]: 0 is all positions, n the last n, and a tensor lists them."""
     if isinstance(logits_to_keep, Tensor):
-        return hidden[:, logits_to_keep]
+        return hidden[:, logits_to_keep.to(hidden.device)]
     return hidden[:, -logits_to_keep:] if logits_to_keep else hidden
 
 

@@ -1,5 +1,5 @@
-"""Segment-level recurrence, and the caches that make it fast."""
+"""Segment-level recurrence (Dai et al., section 3.2), and the cache that makes it fast."""
 
-from .recurrence import Memory
+from .mems import Memory
 
 __all__ = ["Memory"]

@@ -1,138 +1,109 @@
-"""Segment-level recurrence (Dai et al., section 3.2): what one call hands to the next."""
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, overload
+"""One step of the recurrence: each layer gets its memory, and its last inputs become the next (Dai et al., 3.2)."""
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+from torch.nn import functional as F
 
-from .stamp import WeightStamp
-from .track import Track
+from ..attention.masks import Mask
+from ..padding import padding_first, take_positions
+from ..tracing import has_values, is_jit_tracing, is_tracing, size
+from .cache import make_probe
+from .layer import LayerMemory
+from .mems import Memory
 
-
-@dataclass(frozen=True)
-class LayerMemory:
-    """One layer's past inputs [M, B, C] and, in inference, the keys and values [B, H, M, D] made from them."""
-
-    states: Track
-    keys: Track | None = None
-    values: Track | None = None
-
-    def narrowed(self, start: int, stop: int) -> "LayerMemory":
-        return LayerMemory(*(t and t.narrowed(start, stop) for t in (self.states, self.keys, self.values)))  # type: ignore[arg-type]
-
-    def rearranged(self, change: Callable[[Tensor], Tensor]) -> "LayerMemory":
-        """Apply `change` to each tensor, seen as [B, M, ...]."""
-        states = change(self.states.data.transpose(0, 1)).transpose(0, 1)
-        if self.keys is None or self.values is None or not self.states.is_untouched:
-            return LayerMemory(Track(states.contiguous(), 0))
-        keys, values = (change(track.data.transpose(1, 2)).transpose(1, 2) for track in (self.keys, self.values))
-        return LayerMemory(Track.holding(states, 0), Track(keys, 2), Track(values, 2))
+MAX_CACHED_LONE_SEGMENT = 1024
 
 
-class Memory(Sequence[Tensor]):
-    """The `mems` of both models: one detached [length, batch, d_model] tensor for each layer.
+def mask_after(mems: Memory | None, hidden: Tensor, real: Tensor | None) -> Mask:
+    """The mask of a segment [B, T, C] after `mems` that hides only the padding. `real` [B, T] is false there."""
+    if mems is None:
+        return Mask.over(hidden, real, 0, None)
+    return Mask.over(hidden, real, size(mems[0], 0), mems.attention_mask)
 
-    It also knows which positions were padding (`attention_mask` [batch, length], None if none were), and caches keys
-    and values in inference. It is a value, so it can be passed any number of times. It is not a `list`, because
-    accelerate rebuilds each list that it finds in an output, which would lose the mask.
+
+class Recurrence:
+    """Hands `mems` to the layers, and collects the `mems` of the next call.
+
+    Args:
+        hidden: [B, T, C] the embedded segment.
+        mem_len: How many real tokens each row keeps. None keeps all.
+        reuse_len: If positive, at most this many of them come from the start of the segment.
+        may_cache: False if keys and values would be of no use to the next call.
     """
 
-    def __init__(self, states: Iterable[Tensor], attention_mask: Tensor | None = None) -> None:
-        self._layers = tuple(LayerMemory(Track(state.detach(), 0)) for state in states)
-        self._stamp: WeightStamp | None = None
-        self.attention_mask = None if attention_mask is None else attention_mask.bool()
+    def __init__(
+        self,
+        mems: Memory | None,
+        hidden: Tensor,
+        mask: Mask,
+        mem_len: int | None,
+        reuse_len: int | None,
+        may_cache: bool,
+    ) -> None:
+        self._mems, self._keeps, self._kept = mems, mem_len != 0, list[LayerMemory]()
+        self._empty = hidden.new_empty(0, hidden.shape[0], hidden.shape[2])
+        unchanged = mems is not None and mems._model_is_unchanged and not torch.compiler.is_compiling()
+        self.caches = may_cache and not torch.is_grad_enabled() and (unchanged or not is_tracing())
+        if self.caches and mems is None:  # A long bidirectional input is taken to stand alone.
+            self.caches = self._keeps and (mask.causal or mask.segment_len <= MAX_CACHED_LONE_SEGMENT)
+        unchanged = unchanged and mems is not None and all(layer.cache for layer in mems._layers)
+        self._probe = make_probe(hidden) if self.caches and not unchanged else None
+        if self._keeps:
+            self._choose_slots(mask, mem_len, reuse_len)
 
-    @classmethod
-    def _of(cls, layers: Iterable[LayerMemory], mask: Tensor | None, stamp: WeightStamp | None) -> "Memory":
-        memory = cls((), mask)
-        memory._layers, memory._stamp = tuple(layers), stamp
-        return memory
+    def memory(self, depth: int) -> LayerMemory:
+        """What the layer at `depth` remembers."""
+        layer = LayerMemory(self._empty) if self._mems is None else self._mems._layers[depth]
+        if not self.caches:
+            return LayerMemory(layer.states)
+        return LayerMemory(**vars(layer) | {"probe": self._probe, "depth": depth})
 
-    def __len__(self) -> int:
-        return len(self._layers)
+    def keep(self, extended: LayerMemory) -> None:
+        """Take the next layer's memory, extended by the segment, and keep the chosen slots."""
+        if not self._keeps:
+            return
+        if self._slots is None:
+            self._kept.append(extended.narrowed(self._start, self._stop))
+            return
+        parts = [take_positions(part, self._slots) for part in extended.parts()]
+        if self._zeros is not None and extended.zero_state is not None:
+            zeros = self._zeros.to(parts[0].device)[:, :, None]
+            fills = extended.zero_state.transpose(2, 3)
+            parts = [parts[0].masked_fill(zeros, 0), *map(torch.where, [zeros[..., None]] * 2, fills, parts[1:])]
+        self._kept.append(extended.with_parts(*parts))
 
-    @overload
-    def __getitem__(self, index: int) -> Tensor: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Tensor]: ...
-    def __getitem__(self, index: int | slice) -> Tensor | list[Tensor]:
-        return [layer.states.data for layer in self._layers][index]
+    def next_mems(self) -> Memory | None:
+        if not self._keeps:
+            return None
+        if is_jit_tracing():  # Its outputs can only be tensors, and a tensor cannot say where the padding was.
+            return torch.stack([layer.states for layer in self._kept]) if self._real is None else None  # type: ignore[return-value]
+        return Memory._of(self._kept, self._real)
 
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter(self[:])
-
-    def __repr__(self) -> str:
-        return f"Memory({len(self)} layers of {list(self[0].shape) if self._layers else []})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, ([state.clone() for state in self], self.attention_mask)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Let `torch.stack(mems)` and its like work as they do on a list."""
-        return function(*(list(arg) if isinstance(arg, Memory) else arg for arg in args), **(kwargs or {}))
-
-    def select_rows(self, rows: Tensor | Sequence[int]) -> "Memory":
-        """The memory of the given rows, by index or boolean mask. A row may be repeated."""
-        index = torch.as_tensor(rows)
-        return self._rearranged(lambda tensor: tensor[index.to(tensor.device)])
-
-    def reset_rows(self, rows: Tensor | Sequence[int]) -> "Memory":
-        """This memory with the given rows emptied, by index or boolean mask, for streams that start again."""
-        mask = self._mask().clone()
-        if len(rows):
-            mask[torch.as_tensor(rows, device=mask.device)] = False
-        return Memory._of(self._layers, mask, self._stamp)
-
-    def to(self, *args: Any, **kwargs: Any) -> "Memory":
-        """Move or cast like `Tensor.to`."""
-        states = [state.to(*args, **kwargs) for state in self]
-        if all(new is old for new, old in zip(states, self, strict=True)):
-            return self
-        return Memory(states, None if self.attention_mask is None else self.attention_mask.to(states[0].device))
-
-    def _mask(self) -> Tensor:
-        if self.attention_mask is not None:
-            return self.attention_mask
-        return self[0].new_ones(self[0].shape[1], self[0].shape[0], dtype=torch.bool)
-
-    def _rearranged(self, change: Callable[[Tensor], Tensor]) -> "Memory":
-        mask = None if self.attention_mask is None else change(self.attention_mask)
-        return Memory._of((layer.rearranged(change) for layer in self._layers), mask, self._stamp)
-
-    def _layers_valid_for(self, stamp: WeightStamp | None) -> list[LayerMemory]:
-        """The layers, less any keys and values that other weights, or states since edited, have made stale."""
-        fresh = stamp is not None and stamp.matches(self._stamp)
-        return [
-            layer if fresh and layer.states.is_untouched else replace(layer, keys=None, values=None)
-            for layer in self._layers
-        ]
-
-
-def _flatten(memory: Memory) -> tuple[list[Tensor], bool]:
-    masks = [] if memory.attention_mask is None else [memory.attention_mask]
-    return [*memory, *masks], bool(masks)
-
-
-def _unflatten(leaves: Iterable[Any], has_mask: bool) -> Memory:
-    states = list(leaves)
-    mask = states.pop() if has_mask else None
-    # Tracers rebuild the tree with placeholders for leaves, so nothing here may treat them as tensors.
-    memory = Memory._of((LayerMemory(Track(state, 0)) for state in states), None, None)
-    memory.attention_mask = mask
-    return memory
-
-
-def _flatten_with_keys(memory: Memory) -> tuple[list[tuple[Any, Tensor]], bool]:
-    leaves, has_mask = _flatten(memory)
-    keys: list[Any] = [pytree.SequenceKey(index) for index in range(len(memory))]
-    return list(zip([*keys, pytree.GetAttrKey("attention_mask")], leaves, strict=False)), has_mask
-
-
-# With this, torch.export makes the memory's tensors inputs and outputs of the graph.
-pytree.register_pytree_node(
-    Memory, _flatten, _unflatten, serialized_type_name=f"{__name__}.Memory", flatten_with_keys_fn=_flatten_with_keys
-)
+    def _choose_slots(self, mask: Mask, mem_len: int | None, reuse_len: int | None) -> None:
+        """Each row's last real tokens, with any padding on their left. The slots are the same in every layer."""
+        real, stop = mask.key_mask, mask.key_len
+        if mask.after_reset is not None:
+            real = mask.after_reset if real is None else real & mask.after_reset
+        if reuse_len and reuse_len > 0:
+            limit = mask.memory_len + torch.sym_min(reuse_len, mask.segment_len)
+            mem_len = torch.sym_min(limit, mem_len or limit)
+            if real is None:
+                stop = limit
+            else:
+                past, new = real[:, : mask.memory_len], real[:, mask.memory_len :]
+                real = torch.cat([past, new & (new.long().cumsum(dim=1) <= reuse_len)], dim=1)
+        if mem_len is None and real is not None and has_values(real):  # Or reset rows would hold their slots for ever.
+            mem_len = max(1, int(real.sum(dim=1).max()))
+        self._start, self._stop = 0 if mem_len is None else torch.sym_max(0, stop - mem_len), stop
+        self._real: Tensor | None = None if real is None else real[:, self._start :]
+        self._slots: Tensor | None = None
+        self._zeros: Tensor | None = None
+        if real is None or (mask.zero_reach is None and has_values(real) and not (real[:, :-1] > real[:, 1:]).any()):
+            return
+        self._slots = padding_first(real)[:, self._start :]
+        self._real = real.gather(1, self._slots)
+        if mask.zero_reach is not None:  # A row that was reset goes on as a first call does: zeros, then its tokens.
+            missing = (torch.sym_max(0, mask.zero_len - mask.key_len), 0)
+            self._slots, self._real = F.pad(self._slots, missing), F.pad(self._real, missing)
+            self._zeros = ~self._real & (mask.zero_reach[:, -1:] >= 0)
+            self._real = self._real | self._zeros

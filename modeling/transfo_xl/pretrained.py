@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import initialization as init
 
 from ..attention.positions import frequencies
-from ..memory.recurrence import Memory
+from ..memory import Memory
 from ..pretrained import RecurrentPreTrainedModel
 from .adaptive import AdaptiveEmbedding, AdaptiveSoftmax, Projections
 from .config import REMOTE_CLASSES, TransfoXLConfig

@@ -2,30 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import get_activation
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..attention.masks import Scope
-from ..attention.scopes import scope_over, within_memory_length
-from ..attention.scores import Keys
-from ..checks import as_memory, check_ids, check_shape, check_tokens, padding_mask
-from ..layers import LayerPlan, RecurrentLayer, RelativeAttention, mark_used
+from ..attention.cores import Attend, attention_core
+from ..attention.masks import Mask
+from ..attention.positions import Positions
+from ..attention.resets import with_resets
+from ..attention.rows import only_for, rows_to_update, split_heads
+from ..checks import as_memory, check_resets, check_shape, check_tokens, check_unset, padding_mask
+from ..layers import drop_probability, mark_used
+from ..memory import Memory
+from ..memory.layer import LayerMemory
+from ..memory.recurrence import Recurrence, mask_after
 from ..outputs import BaseOutput, honours_return_dict
+from ..padding import take_positions
 from ..pretrained import ConfigField
 from ..processor import Dropout, project
-from ..stack import RecurrentStack, Segment
-from ..tracing import is_tracing
 from .config import XLNetConfig
 from .file_format import accept_stock_tensors
 from .pretrained import XLNetPreTrainedModel
+from .streams import StreamMasks, attend_streams, join_streams, positions_to_predict, split_streams
 
 
-class XLNetAttention(RelativeAttention):
+class XLNetAttention(nn.Module):
     def __init__(self, config: XLNetConfig) -> None:
-        super().__init__(config.n_head)
-        heads = (config.n_head, config.d_head or 0)
+        super().__init__()
+        self.n_head, heads = config.n_head, (config.n_head, config.d_head or 0)
         width = heads[0] * heads[1]
         self.q = nn.Linear(config.d_model, width, bias=False)
         self.k = nn.Linear(config.d_model, width, bias=False)
@@ -40,32 +47,39 @@ class XLNetAttention(RelativeAttention):
         self.dropout = Dropout(config.dropout)
         self.register_load_state_dict_pre_hook(accept_stock_tensors)  # type: ignore[no-untyped-call]
 
-    def cached_modules(self) -> list[nn.Module]:
-        return [self.k, self.v, self.r]
+    def forward(
+        self,
+        content: Tensor,
+        query: Tensor | None,
+        mems: LayerMemory,
+        positions: Positions,
+        masks: StreamMasks,
+        attend: Attend,
+    ) -> tuple[Tensor, Tensor | None, LayerMemory, object]:
+        """Yang et al., section 2.3: the content stream [B, T, C] and the query stream [B, P, C] both attend to the
+        content stream's keys, through the same weights.
 
-    def project_segment(self, hidden: Tensor, plan: LayerPlan) -> tuple[Tensor, Tensor, Tensor]:
-        keys, values = self.project_memory(plan.content_rows(hidden))
-        return project(self.q, plan.updated_rows(hidden).contiguous()), keys, values
+        Returns both streams' new states, the memory extended by `content`, and any attention weights.
+        """
+        masks = masks.on(content.device)
+        mask = masks.content
+        mems = mems.projected(self._keys_and_values, partial(project, self.r), positions, mask, self.n_head)
+        keys, values = (split_heads(rows, self.n_head, mask) for rows in self._keys_and_values(content))
+        mems = mems.extended(content, keys, values, mask)
 
-    def project_memory(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        content_bias: Tensor = self.r_w_bias
+        if mask.segments is None:
+            content_bias = mark_used(content_bias, self.seg_embed, self.r_s_bias)
+        all_keys = mems.with_biases(content_bias, self.r_r_bias, self.seg_embed, self.r_s_bias)
+        both = join_streams(rows_to_update(content, mask), query)
+        queries = split_heads(project(self.q, both), self.n_head, mask)
+        attended, weights = attend_streams(attend, queries, all_keys, masks, drop_probability(self.dropout))
+        content, query = split_streams(self.layer_norm(both + self.dropout(project(self.o, attended))), query)
+        return content, query, mems, weights
+
+    def _keys_and_values(self, states: Tensor) -> tuple[Tensor, ...]:
         states = states.contiguous()
         return project(self.k, states), project(self.v, states)
-
-    def project_positions(self, encodings: Tensor) -> Tensor:
-        return project(self.r, encodings)
-
-    def make_keys(self, content: Tensor, values: Tensor, positions: Tensor, plan: LayerPlan) -> Keys:
-        content_bias: Tensor = self.r_w_bias
-        if plan.content.segments is None:
-            content_bias = mark_used(content_bias, self.seg_embed, self.r_s_bias)
-        return Keys(content, values, positions, plan.far, content_bias, self.r_r_bias, self.seg_embed, self.r_s_bias)
-
-    def weight_dropout(self) -> float:
-        return self.dropout.p if self.dropout.training else 0.0
-
-    def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        output: Tensor = self.layer_norm(hidden + self.dropout(project(self.o, attended)))
-        return output
 
 
 class XLNetFeedForward(nn.Module):
@@ -85,21 +99,29 @@ class XLNetFeedForward(nn.Module):
         return output
 
 
-class XLNetLayer(RecurrentLayer):
+class XLNetLayer(GradientCheckpointingLayer):
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__()
         self.rel_attn = XLNetAttention(config)
         self.ff = XLNetFeedForward(config)
 
-    def sublayers(self) -> tuple[RelativeAttention, nn.Module]:
-        return self.rel_attn, self.ff
+    def forward(
+        self, content: Tensor, query: Tensor | None, *context: object
+    ) -> tuple[Tensor, Tensor | None, LayerMemory, object]:
+        content, query, mems, weights = self.rel_attn(content, query, *context)
+        content, query = split_streams(self.ff(join_streams(content, query)), query)
+        return content, query, mems, weights
 
 
-class XLNetModel(XLNetPreTrainedModel, RecurrentStack):
-    """XLNet without a head."""
+class XLNetModel(XLNetPreTrainedModel):
+    """XLNet without a head.
 
-    reuse_len = ConfigField()
-    bi_data = ConfigField()
+    Args:
+        config: An `XLNetConfig`.
+    """
+
+    d_model, n_layer, attn_type, bi_data = (ConfigField() for _ in range(4))
+    mem_len, reuse_len, clamp_len, same_length = (ConfigField() for _ in range(4))
 
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__(config)
@@ -137,107 +159,131 @@ class XLNetModel(XLNetPreTrainedModel, RecurrentStack):
         mem_len: int | None = None,
         reuse_len: int | None = None,
         bi_data: bool | None = None,
+        resets: Tensor | None = None,
+        head_mask: None = None,
+        position_ids: None = None,
         _pooled: Tensor | None = None,
     ) -> BaseOutput:
         """Read one segment. With targets, the output is the query stream. The heads take the same arguments.
 
         Args:
             input_ids: [B, T]
-            attention_mask: [B, T], 0 at padding. `input_mask` is the same with 1 at padding.
+            attention_mask: [B, T], 0 at padding.
             mems: The `mems` that the previous segment returned, or a list of [M, B, C] tensors.
             perm_mask: [B, T, T], 1 where position i may not see position j. The content stream always sees itself.
             target_mapping: [B, P, T] a one-hot row for each position to predict, or zeros for an unused slot.
             token_type_ids: [B, T] segment ids. Only equality matters, and the memory is segment 0.
+            input_mask: [B, T], 1 at padding, in place of `attention_mask`.
             inputs_embeds: [B, T, C] in place of `input_ids`.
-            use_mems: Whether to return `mems`; by default as the config says. `use_cache` is another name for it.
+            use_mems, use_cache: Whether to return `mems`; by default as the config says.
+            output_attentions: Return each layer's weights, or a pair for the two streams. It takes the naive core.
+            output_hidden_states: Return each layer's input and the last one's output, content before query.
+            return_dict: False returns a tuple.
             target_positions: [B, P] `target_mapping` as indices. -1 is unused, and T is the position after the input.
             input_q: [B, T], 1 at the positions to predict. Runs the query stream at every position.
             mem_len, reuse_len, bi_data: Override the config for this call. `mem_len=-1` keeps everything.
+            resets: [B, T], true where a row starts afresh. It needs `attn_type="uni"`.
+            head_mask, position_ids: Only None, which other libraries pass to any model.
+            _pooled: [B] the one position of each row that a head will read. The output then has only that.
         """
         config = self.config
+        check_unset(head_mask=head_mask, position_ids=position_ids)
         batch, length = check_tokens(input_ids, inputs_embeds, config)
-        mask = padding_mask(attention_mask, input_mask, batch, length)
+        output_attentions = config.output_attentions if output_attentions is None else output_attentions
+        output_hidden_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         bi_data = config.bi_data if bi_data is None else bi_data
         if bi_data and batch % 2:
             raise ValueError(f"bi_data needs an even batch size, half forwards and half reversed, but it is {batch}.")
+
+        real = padding_mask(attention_mask, input_mask, batch, length)
+        targets = positions_to_predict(target_mapping, target_positions, batch, length)
+        content, query = self._first_states(input_ids, inputs_embeds, targets, input_q)
+        mems = as_memory(mems, len(self.layer), content)
+        mask = self._mask(content, mems, real, perm_mask, token_type_ids, resets)
+        kept_len = self._kept_len(use_cache if use_mems is None else use_mems, mem_len)
+        may_cache = not self.training and (_pooled is None or mems is not None)
+        reuse_len = config.reuse_len if reuse_len is None else reuse_len
+        recurrence = Recurrence(mems, content, mask, kept_len, reuse_len, may_cache)
+        positions = Positions.of(mask, content, config.clamp_len, self.dropout, recurrence.caches, bi_data)
+        attend = attention_core(config, output_attentions)
+
+        depth, only_output = len(self.layer), not (output_attentions or output_hidden_states)
+        masks = [StreamMasks(mask)] * depth
+        if query is not None:
+            both = StreamMasks.of(mask, targets, hides_nothing=only_output and real is None and perm_mask is None)
+            masks = [both] * (depth - 1) + [both.only_query() if only_output else both]
+        elif _pooled is not None and only_output:
+            content, by_layer = only_for(_pooled, content, mask, depth)
+            masks, _pooled = list(map(StreamMasks, by_layer)), None
+        hidden_states, attentions = [content, query] if output_hidden_states else [], []
+        for index, layer in enumerate(self.layer):
+            content, query, extended, weights = layer(
+                content, query, recurrence.memory(index), positions, masks[index], attend
+            )
+            recurrence.keep(extended)
+            hidden_states += [content, query] * output_hidden_states
+            attentions += [weights] * output_attentions
+
+        if query is None and _pooled is not None:
+            content = take_positions(content, _pooled[:, None])
+        last = self.dropout(content if query is None else query)
+        streams = tuple(states for states in hidden_states if states is not None)
+        return BaseOutput(last, recurrence.next_mems(), streams or None, tuple(attentions) or None)
+
+    def _first_states(
+        self, input_ids: Tensor | None, inputs_embeds: Tensor | None, targets: Tensor | None, input_q: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The content stream starts from the tokens. The query stream knows where they are, but not what."""
         if inputs_embeds is None:
-            hidden = self.word_embedding(input_ids)
+            content = self.word_embedding(input_ids)
         else:
-            hidden = mark_used(inputs_embeds, *self.word_embedding.parameters())
-        memory = as_memory(mems, len(self.layer), hidden)
+            content = mark_used(inputs_embeds, *self.word_embedding.parameters())
+        query = None
+        if targets is not None:
+            query = self.mask_emb.to(content).expand(*targets.shape, -1)
+        elif input_q is not None:
+            is_blank = check_shape("input_q", input_q, *content.shape[:2]).to(content.device, torch.bool)
+            query = torch.where(is_blank[..., None], self.mask_emb.to(content), content)
+        else:
+            content = mark_used(content, self.mask_emb)
+        return split_streams(self.dropout(join_streams(content, query)), query)
+
+    def _mask(
+        self,
+        content: Tensor,
+        mems: Memory | None,
+        real: Tensor | None,
+        perm_mask: Tensor | None,
+        token_type_ids: Tensor | None,
+        resets: Tensor | None,
+    ) -> Mask:
+        """The content stream's: its direction, the factorization order (section 2.3) and the segments (2.5)."""
+        config, mask = self.config, mask_after(mems, content, real)
+        batch, length = content.shape[0], mask.segment_len
         # Within a lone segment, masked positions keep their distance, as they do in the authors' code.
-        scope = scope_over(memory, hidden, mask, skip_padding=memory is not None)
-        content = self._restricted(scope, batch, perm_mask, token_type_ids)
-        targets = _targets(target_mapping, target_positions, batch, length)
-        hidden, query = self._with_query_stream(hidden, content, targets, input_q)
-
-        use_mems = use_cache if use_mems is None else use_mems
-        if use_mems is None:
-            use_mems = config.use_mems_train if self.training else config.use_mems_eval
-        mem_len = config.mem_len if mem_len is None else None if mem_len < 0 else mem_len
-        segment = Segment(
-            self.dropout(hidden),
-            memory,
-            content,
-            mem_len=mem_len if use_mems else 0,
-            reuse_len=config.reuse_len if reuse_len is None else reuse_len,
-            query=query,
-            pooled=_pooled,
-            both_directions=bi_data,
-        )
-        result = self._run_layers(self.layer, self.dropout, segment, output_attentions, output_hidden_states)
-
-        hidden_states = attentions = None
-        if result.hidden_states is not None:
-            hidden_states = tuple(result.hidden_states)
-            if query is not None:
-                sizes = [length, query.query_len]
-                hidden_states = tuple(stream for both in hidden_states for stream in both.split(sizes, dim=1))
-        if result.attentions is not None:
-            attentions = tuple(streams[0] if query is None else streams for streams in result.attentions)
-        return BaseOutput(self.dropout(result.last), result.memory, hidden_states, attentions)
-
-    def _restricted(self, scope: Scope, batch: int, perm_mask: Tensor | None, token_type_ids: Tensor | None) -> Scope:
-        """Add the direction, the factorization order (section 2.3) and the segments (section 2.5) to a scope."""
-        length = scope.segment_len
-        if self.config.attn_type == "uni":
-            scope = replace(within_memory_length(scope) if self.config.same_length else scope, causal=True)
+        if resets is not None:
+            mask = mask.skipping_padding()
+        elif mask.key_mask is not None and mask.memory_len:
+            mask = mask.skipping_padding(rows=mask.key_mask[:, : mask.memory_len].any(dim=1))
+        if config.attn_type == "uni":
+            mask = replace(mask.within_memory_length() if config.same_length else mask, causal=True)
+            mask = with_resets(mask, check_resets(resets, content), 0, config.same_length)
+        elif resets is not None:
+            raise ValueError('resets needs a model that reads from left to right, but attn_type is "bi", not "uni".')
         if perm_mask is not None:
             if perm_mask.dim() == 3 and perm_mask.shape[0] == 1:
                 perm_mask = perm_mask.expand(batch, -1, -1)
-            scope = replace(scope, perm_mask=check_shape("perm_mask", perm_mask, batch, length, length).bool())
+            check_shape("perm_mask", perm_mask, batch, length, length)
+            mask = replace(mask, perm_mask=perm_mask.to(mask.device, torch.bool))
         if token_type_ids is not None:
             check_shape("token_type_ids", token_type_ids, batch, length)
-            scope = replace(scope, segments=nn.functional.pad(token_type_ids, (scope.memory_len, 0)))
-        return scope
+            mask = replace(mask, segments=nn.functional.pad(token_type_ids.to(mask.device), (mask.memory_len, 0)))
+        return mask
 
-    def _with_query_stream(
-        self, hidden: Tensor, content: Scope, targets: Tensor | None, input_q: Tensor | None
-    ) -> tuple[Tensor, Scope | None]:
-        """Append the query stream's first states, which know where their tokens are but not what (section 2.3)."""
-        blank = self.mask_emb.to(hidden)
-        if targets is not None:
-            queries = blank.expand(*targets.shape, -1)
-        elif input_q is not None:
-            queries = torch.where(check_shape("input_q", input_q, *hidden.shape[:2]).bool()[..., None], blank, hidden)
-        else:
-            return mark_used(hidden, self.mask_emb), None
-        return torch.cat([hidden, queries], dim=1), content.at(targets, sees_self=False)
-
-
-def _targets(mapping: Tensor | None, positions: Tensor | None, batch: int, length: int) -> Tensor | None:
-    """The positions [B, P] to predict, from either form."""
-    if positions is not None:
-        if mapping is not None:
-            raise ValueError("Pass target_mapping or target_positions, not both.")
-        check_shape("target_positions", positions, batch, positions.shape[-1])
-        check_ids("target_positions", positions, length + 1, f"the input has {length} tokens", ignored=-1)
-        return positions.long()
-    if mapping is None:
-        return None
-    if mapping.dim() != 3 or mapping.shape[0] not in (1, batch) or mapping.shape[2] != length:
-        raise ValueError(f"target_mapping must have the shape [{batch}, targets, {length}], not {list(mapping.shape)}.")
-    chosen = (mapping == 1).long()
-    if not is_tracing() and ((mapping != 0).sum(dim=-1) > chosen.amax(dim=-1)).any():
-        raise ValueError("Each row of target_mapping must hold a single 1, or only zeros.")
-    return chosen.argmax(dim=-1).masked_fill(chosen.amax(dim=-1) == 0, -1).expand(batch, -1)
+    def _kept_len(self, use_mems: bool | None, mem_len: int | None) -> int | None:
+        """How many positions to remember. None is all."""
+        if use_mems is None:
+            use_mems = self.config.use_mems_train if self.training else self.config.use_mems_eval
+        if not use_mems:
+            return 0
+        return self.config.mem_len if mem_len is None else None if mem_len < 0 else mem_len

@@ -7,7 +7,7 @@ import torch
 from helpers import close, tiny, tokens
 
 import transformers_xl as xl
-from transformers_xl.modeling.attention import blocked as blocked_attention
+from transformers_xl.modeling.attention import blocked
 
 
 def random_case(seed):
@@ -41,6 +41,8 @@ def random_case(seed):
             inputs["target_positions"] = torch.randint(-1, length + 1, (batch, draw.randint(1, 9)))
         elif is_xlnet and maybe():
             inputs["input_q"] = torch.rand(batch, length) < 0.3
+        if options.get("attn_type") != "bi" and maybe():
+            inputs["resets"] = torch.rand(batch, length) < 0.15
         segments.append(inputs)
     return model, segments
 
@@ -62,12 +64,10 @@ def run(model, segments, attention):
 
 @pytest.mark.parametrize("seed", range(80))
 def test_the_tuned_core_equals_the_naive_one(seed, monkeypatch):
-    monkeypatch.setattr(
-        blocked_attention, "block_shape", lambda *_: ([1, 2, 100][seed // 4 % 3], [1, 3, 4, 100][seed % 4])
-    )
+    monkeypatch.setattr(blocked, "block_shape", lambda *_: ([1, 2, 100][seed // 4 % 3], [1, 3, 4, 100][seed % 4]))
     if seed % 3 == 0:  # As for very long inputs.
-        monkeypatch.setattr(blocked_attention, "MAX_SHARED_MASK", 0)
-        monkeypatch.setattr(blocked_attention, "MAX_STORED_SCORES", 0)
+        monkeypatch.setattr(blocked, "MAX_SHARED_MASK", 0)
+        monkeypatch.setattr(blocked, "MAX_STORED_SCORES", 0)
     model, segments = random_case(seed)
     expected = run(model, segments, "eager")
     close(run(model, segments, "sdpa"), expected, 5e-5)

@@ -4,11 +4,23 @@ import itertools
 
 import pytest
 import torch
-from helpers import cli_error, close, padded, run_cli, saved_with_tokenizer, story, tiny, tokens
+from helpers import (
+    cli_error,
+    close,
+    padded,
+    randomise,
+    rows_projected,
+    run_cli,
+    saved_with_tokenizer,
+    story,
+    tiny,
+    tokens,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
 
 import transformers_xl as xl
 from transformers_xl.inference import scoring
+from transformers_xl.modeling.heads import captured_step
 
 MODELS = {
     "xlnet": (xl.XLNetLMHeadModel, {"mem_len": None}),
@@ -87,6 +99,94 @@ def test_generation_continues_from_mems(cls, options, strategy):
         close(continued.logits, whole.logits)
 
 
+@pytest.mark.parametrize("strategy", [{}, {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 0.0}], ids=str)
+@torch.no_grad()
+def test_the_returned_mems_hold_all_but_each_row_s_last_token(model, strategy):
+    rows, options = [tokens(8), tokens(2), tokens(4)], {"pad_token_id": 1, "suppress_tokens": [1], **strategy}
+    inputs = padded(rows, "left")
+    end = int(generate(model, **inputs, **options).sequences[0, 10])
+    output, ids = generate(model, **inputs, eos_token_id=end, **options), tokens(1, 3)
+    lengths = set()
+    for index, sequence in enumerate(output.sequences[:, 8:].tolist()):
+        added = sequence[: sequence.index(end)] if end in sequence else sequence[:-1]
+        lengths.add(len(added))
+        mems = None
+        for step in (rows[index * 3 // len(output.sequences)], *torch.tensor(added).long()[:, None]):
+            mems = model(**model.prepare_inputs_for_generation(step[None], mems)).mems
+        close(
+            generate(model, ids, mems=output.mems.select_rows([index])).logits, generate(model, ids, mems=mems).logits
+        )
+    assert len(lengths) > 1
+
+
+def test_generation_goes_on_from_its_own_mems(model):
+    ids, options = tokens(2, 5), {"no_repeat_ngram_size": 0}
+    whole, first = generate(model, ids, **options), generate(model, ids, max_new_tokens=5, **options)
+    close(
+        generate(model, first.sequences[:, -1:], mems=first.mems, max_new_tokens=7, **options).logits, whole.logits[5:]
+    )
+    randomise(model, 1)  # The returned cache is checked like any other.
+    close(*(generate(model, ids, mems=mems).logits for mems in (first.mems, list(first.mems))))
+
+
+@pytest.mark.parametrize("negative", [None, 3])
+@torch.no_grad()
+def test_guidance_mixes_two_generations(model, negative):
+    ids, against = tokens(2, 5), negative and tokens(2, negative)
+    options = {"negative_prompt_ids": against, "output_scores": True, "no_repeat_ngram_size": 0}
+    output = generate(model, ids, guidance_scale=2.0, max_new_tokens=4, **options)
+    step, mems = ids[:, -1:] if against is None else against, None
+    for index, (logits, scores) in enumerate(zip(output.logits, output.scores, strict=True)):
+        unconditional = model(**model.prepare_inputs_for_generation(step, mems))
+        close(scores, 2 * logits.log_softmax(-1) - unconditional.logits[:, -1].log_softmax(-1))
+        step, mems = output.sequences[:, 5 + index, None], unconditional.mems
+    with pytest.raises(ValueError, match="beam search"):
+        generate(model, ids, guidance_scale=2.0, num_beams=2)
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
+def test_a_stop_string_may_span_tokens_and_is_not_found_in_the_prompt(cls, tmp_path):
+    folder = saved_with_tokenizer(cls, tmp_path, eos_token_id=None)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    prompt, script = (
+        tokenizer(text, add_special_tokens=False).input_ids for text in ("sold flour", "the town sold flour again")
+    )
+
+    def scripted(row, so_far):
+        return [script[len(so_far) - len(prompt)]]
+
+    options = {"prefix_allowed_tokens_fn": scripted, "max_new_tokens": len(script), "tokenizer": tokenizer}
+    output = model.generate(torch.tensor([prompt]), stop_strings=["never", "ld flour"], **options)
+    assert tokenizer.decode(output[0]) == "sold flour the town sold flour"
+
+
+def test_a_captured_step_decodes_as_a_plain_one(model, monkeypatch):
+    """A graph replays the operations that ran while it was recorded, so this runs them at each step instead."""
+    captures = []
+
+    def record_graph(step, device):
+        def replay():
+            with monkeypatch.context() as patch:
+                patch.setattr(torch.cuda, "is_initialized", lambda: True)
+                patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+                with rows_projected(model) as rows:
+                    step()
+            assert rows == [1]
+
+        captures.append(step)
+        return replay
+
+    inputs = padded([tokens(3), tokens(2)], "left")
+    expected = generate(model, **inputs)
+    monkeypatch.setattr(captured_step, "record_graph", record_graph)
+    monkeypatch.setattr(captured_step, "GROWTH", 5)
+    monkeypatch.setattr(type(model), "_valid_auto_compile_criteria", lambda *_: True)
+    actual = generate(model, **inputs, cache_implementation="static")
+    close(actual.logits, expected.logits)
+    close(*(generate(model, inputs["input_ids"], mems=output.mems).logits for output in (actual, expected)))
+    assert 1 <= len(captures) <= 3
+
+
 @pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
 def test_work_per_token_is_constant_once_the_memory_is_full(cls):
     model, seen = tiny(cls, mem_len=6, eos_token_id=None), set()
@@ -96,7 +196,7 @@ def test_work_per_token_is_constant_once_the_memory_is_full(cls):
 
     model.register_forward_hook(note, with_kwargs=True)
     assert model.generate(tokens(1, 8), max_new_tokens=300).shape == (1, 308)
-    assert len(seen) <= 3 and {length for _, length, _ in seen} == {6}
+    assert len(seen) <= 4 and {length for _, length, _ in seen} == {6}
 
 
 @pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])

@@ -1,12 +1,13 @@
-"""`mems`: a list to read, a value to pass, and a cache that is never stale."""
+"""`mems`: a list to read, and a value to pass, cut, join and store."""
 
 import copy
 import pickle
+import random
 
 import pytest
 import torch
 from accelerate.utils import convert_to_fp32, send_to_device
-from helpers import close, padded, randomise, tiny, tokens
+from helpers import close, padded, tiny, tokens
 from torch.utils import _pytree as pytree
 
 import transformers_xl as xl
@@ -16,6 +17,8 @@ MODELS = {
     "xlnet-reuse": (xl.XLNetModel, {"reuse_len": 3, "mem_len": 5}),
     "xlnet-uni": (xl.XLNetModel, {"attn_type": "uni", "same_length": True, "mem_len": 6}),
     "transfo-xl": (xl.TransfoXLModel, {"mem_len": 6, "pre_lnorm": True}),
+    "transfo-xl-tensorflow": (xl.TransfoXLModel, {"mem_len": 6, "window_follows_memory": True}),
+    "transfo-xl-no-window": (xl.TransfoXLModel, {"mem_len": 6, "same_length": False}),
     "transfo-xl-empty": (xl.TransfoXLModel, {"zero_init_mems": False, "window_follows_memory": True}),
 }
 
@@ -25,11 +28,6 @@ def model(request):
     cls, options = MODELS[request.param]
     with torch.no_grad():
         yield tiny(cls, **options)
-
-
-def uncached(model, ids, mems):
-    with torch.enable_grad():
-        return model(ids, mems=mems).last_hidden_state.detach()
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -61,54 +59,10 @@ def test_it_is_a_value(model):
     mems = model(tokens(2, 2), mems=model(tokens(2, 5)).mems).mems
     before, first, second, third = torch.stack(mems), tokens(2, 1), tokens(2, 1), tokens(2, 3)
     branch = model(first, mems=mems)
-    expected = uncached(model, third, branch.mems)
+    expected = model(third, mems=list(branch.mems))[0]
     model(second, mems=mems)
     assert torch.equal(model(first, mems=mems)[0], branch[0]) and torch.equal(torch.stack(mems), before)
     close(model(third, mems=branch.mems)[0], expected, 1e-5)
-
-
-def test_inference_projects_only_the_new_tokens():
-    model, rows = tiny(xl.TransfoXLModel), []
-    attention = model.layers[0].dec_attn
-    for layer in (attention.qkv_net, attention.r_net):
-        layer.register_forward_hook(lambda module, inputs, output: rows.append(inputs[0].shape[1]))
-    with torch.inference_mode():
-        mems = model(tokens(2, 9)).mems
-    rows.clear()
-    with torch.no_grad():
-        model(tokens(2, 1), mems=model(tokens(2, 3), mems=mems).mems)
-    assert rows == [3, 1]
-
-
-def optimizer_step(model, **options):
-    with torch.enable_grad():
-        model(tokens(2, 5))[0].sin().sum().backward()
-    torch.optim.AdamW(model.parameters(), lr=0.1, **options).step()
-
-
-CHANGES = {
-    "optimizer": optimizer_step,
-    "fused optimizer": lambda model: optimizer_step(model, fused=True),
-    "load_state_dict": lambda model: model.load_state_dict(randomise(copy.deepcopy(model), 1).state_dict()),
-    "data": lambda model: [parameter.data.mul_(1.5) for parameter in model.parameters()],
-    "one row": lambda model: [p.data[1].zero_() for p in model.parameters() if p.dim() == 2],
-    "to": lambda model: model.to(torch.float64),
-    "there and back": lambda model: model.bfloat16().float(),
-    "clamp_len": lambda model: setattr(model, "clamp_len", 2),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_caches_follow_the_weights(model, change):
-    mems, ids = model(tokens(2, 5), mems=model(tokens(2, 5)).mems).mems, tokens(2, 3)
-    CHANGES[change](model)
-    close(model(ids, mems=mems)[0], uncached(model, ids, mems))
-
-
-def test_caches_follow_edits_of_the_states(model):
-    mems, ids = model(tokens(2, 5), mems=model(tokens(2, 5)).mems).mems, tokens(2, 3)
-    mems[1][:, 0] = 0
-    close(model(ids, mems=mems)[0], uncached(model, ids, mems), 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +86,77 @@ def test_rows_can_be_selected_and_reset(model):
     close(model(ids[[2, 1, 1]], mems=mems.select_rows([2, 1, 1]))[0], expected[[2, 1, 1]], 1e-5)
     after_reset = model(ids, mems=mems.reset_rows(torch.tensor([True, False, False])))[0]
     close(after_reset[1:], expected[1:], 1e-5)
-    close(after_reset[:1], model(ids[:1], mems=[torch.zeros(0, 1, 24)] * 3)[0], 1e-5)
+    close(after_reset[:1], model(ids[:1])[0], 1e-5)
+
+
+def test_a_reset_forgets_even_nan(model):
+    mems, ids = model(inputs_embeds=torch.full((1, 4, 24), torch.nan)).mems, tokens(1, 3)
+    close(model(ids, mems=mems.reset_rows([0]))[0], model(ids)[0], 1e-5)
+
+
+def test_wrong_rows_and_joins_are_named(model):
+    mems = model(tokens(3, 4)).mems
+    with pytest.warns(UserWarning, match="row numbers"):
+        assert mems.reset_rows(torch.tensor([0, 1, 0])).attention_mask.any(dim=1).tolist() == [False, False, True]
+    for rows in ([3], [True, False], [0.5]):
+        with pytest.raises(IndexError, match="has 3 rows"):
+            mems.select_rows(rows)
+    with pytest.raises(TypeError, match="Memory.cat"):
+        torch.cat([mems, mems])
+    with pytest.raises(ValueError, match="2 layers.*3 layers"):
+        xl.Memory.cat([mems, mems[:2]])
+
+
+def test_other_files_are_not_taken_for_a_memory(tmp_path):
+    tiny(xl.XLNetModel).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="not written by Memory.save"):
+        xl.Memory.load(tmp_path / "model.safetensors")
+    xl.Memory([torch.ones(9, 2, 24)]).save(tmp_path / "mems")
+    (tmp_path / "mems").write_bytes((tmp_path / "mems").read_bytes()[:-8])
+    with pytest.raises(ValueError, match="not a whole file"):
+        xl.Memory.load(tmp_path / "mems")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_life_of_a_memory_leaves_each_row_as_if_alone(model, seed, tmp_path):
+    draw, path = random.Random(seed), tmp_path / "mems"
+
+    def read(mems, alone):
+        rows = [tokens(draw.choice([0, 1, 1, 3, 9]) if index else draw.randint(1, 9)) for index in range(len(alone))]
+        batch = padded(rows, draw.choice(["left", "right"]))
+        with torch.set_grad_enabled(draw.random() < 0.2):
+            hidden, mems = model(**batch, mems=mems, return_dict=False)
+        alone = list(alone)
+        for index, row in enumerate(rows):
+            if len(row):
+                expected, alone[index] = model(row[None], mems=alone[index] and list(alone[index]), return_dict=False)
+                close(hidden[index, batch["attention_mask"][index].bool()], expected[0])
+        return mems, alone
+
+    mems, alone = read(None, [None] * 2)
+    for action in draw.choices(["read", "read", "select", "join", "reset", "save", "pickle"], k=20) + ["read"]:
+        rows = draw.choices(range(len(alone)), k=draw.randint(1, 3))
+        if action == "read":
+            mems, alone = read(mems, alone)
+        elif action == "select":
+            mems, alone = mems.select_rows(rows), [alone[row] for row in rows]
+        elif action == "join":
+            other, others = read(None, [None])
+            mems, alone = xl.Memory.cat([other, None, mems]), [*others, None, *alone]
+        elif action == "reset":
+            mems, alone = mems.reset_rows(sorted(set(rows))), [None if i in rows else m for i, m in enumerate(alone)]
+        elif action == "save":
+            mems.save(path)
+            mems = xl.Memory.load(path)
+        else:
+            torch.save(mems, path)
+            mems = torch.load(path)
+
+
+def test_a_memory_without_a_limit_lets_go_of_what_was_reset():
+    model = tiny(xl.XLNetModel, mem_len=None)
+    mems = model(tokens(2, 30)).mems.reset_rows([0, 1])
+    assert len(model(tokens(2, 3), mems=mems).mems[0]) == 3
 
 
 def test_mem_len_0_keeps_nothing(model):

@@ -8,7 +8,7 @@ from helpers import close
 from test_attention import random_case, run
 
 from transformers_xl.modeling.attention.fused import Launch, fused_attention
-from transformers_xl.modeling.attention.masks import Scope
+from transformers_xl.modeling.attention.masks import Mask
 from transformers_xl.modeling.attention.scores import Keys, naive_attention
 
 
@@ -25,10 +25,10 @@ def launches(monkeypatch):
     return launched
 
 
-def operands(scope, dtype=torch.float32, directions=1):
+def operands(mask, dtype=torch.float32, directions=1):
     heads, width = 1, 5
-    by_key = [torch.randn(2, heads, scope.key_len, width) for _ in range(2)]
-    positions = torch.randn(directions, heads, scope.key_len + (2 if scope.causal else scope.segment_len + 1), width)
+    by_key = [torch.randn(2, heads, mask.key_len, width) for _ in range(2)]
+    positions = torch.randn(directions, heads, mask.key_len + (2 if mask.causal else mask.segment_len + 1), width)
     biases = [
         torch.randn(heads, width),
         torch.randn(heads, width),
@@ -37,9 +37,9 @@ def operands(scope, dtype=torch.float32, directions=1):
     ]
     tensors = [
         tensor.to(dtype).requires_grad_()
-        for tensor in (torch.randn(2, heads, scope.segment_len, width), *by_key, positions, *biases)
+        for tensor in (torch.randn(2, heads, mask.segment_len, width), *by_key, positions, *biases)
     ]
-    return tensors, Keys(*tensors[1:4], scope.key_len, *tensors[4:])
+    return tensors, Keys(*tensors[1:4], mask.key_len, *tensors[4:])
 
 
 def with_gradients(output, tensors):
@@ -54,48 +54,48 @@ def with_gradients(output, tensors):
 def test_the_kernels_equal_the_naive_core(seed, launches):
     torch.manual_seed(seed)
     memory_len, length, on = int(torch.randint(30, ())), int(torch.randint(2, 40, ())), (torch.rand(7) < 0.5).tolist()
-    scope = Scope(
+    mask = Mask(
         memory_len,
         length,
         torch.device("cpu"),
         causal=on[0],
         reach=9 if on[0] and on[1] else None,
-        row_reach=torch.tensor([0, 9]) if on[0] and on[1] and on[6] else None,
+        query_reach=torch.randint(10, (2, length + 1)) if on[0] and on[1] and on[6] else None,
         key_mask=torch.rand(2, memory_len + length) < 0.7 if on[2] else None,
         segments=torch.randint(3, (2, memory_len + length)) if on[3] else None,
         perm_mask=torch.rand(2, length, length) < 0.9 if on[4] else None,
         sees_self=on[5],
     )
-    tensors, keys = operands(scope, directions=1 + seed % 2)
+    tensors, keys = operands(mask, directions=1 + seed % 2)
     actual, expected = (
-        with_gradients(core(tensors[0], keys, scope, 0.0)[0], tensors) for core in (fused_attention, naive_attention)
+        with_gradients(core(tensors[0], keys, mask, 0.0)[0], tensors) for core in (fused_attention, naive_attention)
     )
     close(actual, expected)
     assert len(launches) == 3
 
 
 def test_half_precision():
-    scope = Scope(7, 20, torch.device("cpu"), segments=torch.randint(2, (2, 27)))
+    mask = Mask(7, 20, torch.device("cpu"), segments=torch.randint(2, (2, 27)))
     results = []
     for core, dtype in ((fused_attention, torch.float16), (naive_attention, torch.float32)):
         torch.manual_seed(0)
-        tensors, keys = operands(scope, dtype)
-        results.append(with_gradients(core(tensors[0], keys, scope, 0.0)[0], tensors))
+        tensors, keys = operands(mask, dtype)
+        results.append(with_gradients(core(tensors[0], keys, mask, 0.0)[0], tensors))
     assert all((actual - expected).norm() < 0.01 * expected.norm() for actual, expected in zip(*results, strict=True))
 
 
 def test_dropout_is_the_same_in_both_passes():
-    scope = Scope(0, 20, torch.device("cpu"))
-    tensors, keys = operands(scope)
+    mask = Mask(0, 20, torch.device("cpu"))
+    tensors, keys = operands(mask)
 
     def dropped(values):
         torch.manual_seed(1)
-        return fused_attention(tensors[0], replace(keys, values=values), scope, 0.3)[0]
+        return fused_attention(tensors[0], replace(keys, values=values), mask, 0.3)[0]
 
     # One-hot values read the dropped weights out, five keys at a time.
     kept = torch.cat([dropped(columns.expand(2, 1, -1, -1)) for columns in torch.eye(20).split(5, dim=1)], dim=-1) != 0
     assert 0.65 < kept.float().mean() < 0.75 and not torch.equal(kept[0], kept[1])
-    expected = (naive_attention(tensors[0], keys, scope, 0.0)[1] * kept / 0.7) @ keys.values
+    expected = (naive_attention(tensors[0], keys, mask, 0.0)[1] * kept / 0.7) @ keys.values
     close(with_gradients(dropped(keys.values), tensors), with_gradients(expected, tensors))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from transformers import PreTrainedModel
 
-from ..modeling.memory.recurrence import Memory
+from ..modeling.memory import Memory
 
 
 class _PlainTensors(nn.Module):

@@ -1,7 +1,7 @@
 """The `inspect` job: pictures of what a model attends to, and why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModel
 
-from ..modeling.attention.masks import Scope
+from ..modeling.attention.masks import Mask
 from ..modeling.attention.scores import Keys, naive_attention, score_terms
-from ..modeling.layers import RecurrentLayer
 from ..runs.loading import load_tokenizer, load_trained
 
 MAX_TOKENS = 256
@@ -94,11 +93,11 @@ def record_attention(model: Any, inputs: Any, remembered: int) -> list[Recording
     """Read the first `remembered` tokens into the memory, and record each layer on the rest."""
     recordings: list[Recording] = []
 
-    def recording_core(queries: Tensor, keys: Keys, scope: Scope, dropout: float) -> tuple[Tensor, Tensor | None]:
-        result, weights = naive_attention(queries, keys, scope, dropout)
+    def recording_core(queries: Tensor, keys: Keys, mask: Mask, dropout: float) -> tuple[Tensor, Tensor | None]:
+        result, weights = naive_attention(queries, keys, mask, dropout)
         assert weights is not None
         terms = {
-            name: term.masked_fill(weights == 0, torch.nan) for name, term in score_terms(queries, keys, scope).items()
+            name: term.masked_fill(weights == 0, torch.nan) for name, term in score_terms(queries, keys, mask).items()
         }
         recordings.append(
             Recording(weights[0].float().cpu(), {name: term[0].float().cpu() for name, term in terms.items()})
@@ -106,13 +105,13 @@ def record_attention(model: Any, inputs: Any, remembered: int) -> list[Recording
         return result, weights
 
     # Keep all of the text, and nothing before it, whatever the config says.
-    layers = [module for module in model.modules() if isinstance(module, RecurrentLayer)]
+    layers = model.layer if model.config.model_type == "xlnet" else model.layers
     options = {"mem_len": -1, "use_cache": True}
     if model.config.model_type == "xlnet":
         options |= {"reuse_len": 0, "bi_data": False}
     mems = model(**{k: v[:, :remembered] for k, v in inputs.items()}, **options).mems if remembered else None
     hooks = [
-        layer.register_forward_pre_hook(lambda _, args: (args[0], replace(args[1], core=recording_core), args[2]))
+        layer.register_forward_pre_hook(lambda _, args: tuple(recording_core if callable(a) else a for a in args))
         for layer in layers
     ]
     try:
@@ -154,11 +153,11 @@ def _draw_masks(figure: Any, tokens: Sequence[str], order: list[int]) -> None:
             f"The order must list the first positions, each once, and at most {min(len(tokens), MAX_ORDER)}."
         )
     ranks = torch.tensor(order).argsort()
-    content = Scope(0, count, torch.device("cpu"), perm_mask=(ranks[:, None] <= ranks)[None])
+    content = Mask(0, count, torch.device("cpu"), perm_mask=(ranks[:, None] <= ranks)[None])
     names = [f"{tokens[position]} ({position})" for position in range(count)]
     streams = {"Content stream: sees itself": content, "Query stream: does not": content.at(None, sees_self=False)}
-    for panel, (title, scope) in zip(figure.subplots(1, 2), streams.items(), strict=True):
-        visible = scope.visible(slice(0, count), slice(0, count))
+    for panel, (title, mask) in zip(figure.subplots(1, 2), streams.items(), strict=True):
+        visible = mask.visible(slice(0, count), slice(0, count))
         assert visible is not None
         panel.imshow(visible[0], cmap="Blues", vmin=0, vmax=1.4)
         panel.set(title=title, xlabel="Key (blue is visible)", ylabel="Query")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..inference.scoring import left_to_right_inputs
-from ..modeling.memory.recurrence import Memory
+from ..modeling.memory import Memory
 from .corpus import Corpus
 
 

@@ -1,0 +1,148 @@
+"""Cached keys serve whenever they can, and never once the model computes something else."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from helpers import close, padded, randomise, rows_projected, tiny, tokens
+from peft import LoraConfig, get_peft_model
+from test_memory import model  # noqa: F401
+from torch.nn.utils import prune
+
+import transformers_xl as xl
+
+# ruff: noqa: F811
+
+
+def filled(model, **options):
+    return model(tokens(2, 5), mems=model(tokens(2, 5), **options).mems, **options).mems
+
+
+def check_next_call(model, mems, **options):
+    ids = tokens(len(mems[0][0]), 3)
+    with torch.enable_grad():
+        uncached = model(ids, mems=mems, **options)[0].detach()
+    close(model(ids, mems=mems, **options)[0], uncached)
+
+
+def projections(model, *names):
+    return [module for name, module in model.named_modules() if name.rpartition(".")[2] in names]
+
+
+def optimizer_step(model, **options):
+    with torch.enable_grad():
+        model(tokens(2, 5))[0].sin().sum().backward()
+    torch.optim.AdamW(model.parameters(), lr=0.1, **options).step()
+
+
+def hook(*names):
+    return lambda model: [m.register_forward_hook(lambda _, x, y: y.clamp(max=0.5)) for m in projections(model, *names)]
+
+
+CHANGES = {
+    "optimizer": optimizer_step,
+    "fused optimizer": lambda model: optimizer_step(model, fused=True),
+    "load_state_dict": lambda model: model.load_state_dict(randomise(copy.deepcopy(model), 1).state_dict()),
+    "data": lambda model: [parameter.data.mul_(1.5) for parameter in model.parameters()],
+    "last rows": lambda model: [m.weight.data[-2:].zero_() for m in projections(model, "v", "qkv_net")],
+    "one weight": lambda model: projections(model, "r", "r_net")[0].weight.data[3, 17].add_(1),
+    "norm": lambda model: [m.bias.data.add_(0.5) for m in projections(model, "layer_norm")],
+    "prune": lambda model: [prune.l1_unstructured(m, "weight", 0.4) for m in projections(model, "k", "qkv_net")],
+    "hook on keys": hook("k", "qkv_net"),
+    "hook on positions": hook("r", "r_net"),
+    "hook on dropout": hook("drop", "dropout"),
+    "to": lambda model: model.to(torch.float64),
+    "there and back": lambda model: model.bfloat16().float(),
+    "clamp_len": lambda model: setattr(model, "clamp_len", 2),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_cache_follows_the_model(model, change):
+    mems = filled(model)
+    CHANGES[change](model)
+    check_next_call(model, mems)
+
+
+def test_the_cache_follows_a_hook_that_is_switched_or_removed(model):
+    scale = [2.0]
+    hooks = [m.register_forward_hook(lambda _, x, y: y * scale[0]) for m in projections(model, "v", "qkv_net")]
+    mems, scale[0] = filled(model), 0.5
+    check_next_call(model, mems)
+    for handle in hooks:
+        handle.remove()
+    check_next_call(model, mems)
+
+
+def test_the_memory_holds_what_attention_was_given(model):
+    for attention in projections(model, "rel_attn", "dec_attn"):
+        attention.register_forward_pre_hook(lambda _, inputs: (inputs[0] + 1, *inputs[1:]))
+    check_next_call(model, filled(model))
+
+
+def test_the_cache_follows_each_row_s_adapter(model):
+    adapted = get_peft_model(model, LoraConfig(init_lora_weights=False))
+    adapted.add_adapter("other", LoraConfig(init_lora_weights=False))
+    mems = filled(adapted.eval(), adapter_names=["default", "default"])
+    check_next_call(adapted, mems, adapter_names=["default", "other"])
+
+
+def test_the_cache_follows_an_int8_model_s_weights(model):
+    quantized, other = xl.quantize(model), xl.quantize(randomise(copy.deepcopy(model), 1))
+    mems, ids = filled(quantized), tokens(2, 3)
+    quantized.load_state_dict(other.state_dict())
+    close(quantized(ids, mems=mems)[0], other(ids, mems=list(mems))[0])
+
+
+def test_the_cache_follows_edits_of_the_states(model):
+    mems = filled(model)
+    mems[1][:, 0] = 0
+    check_next_call(model, mems)
+    check_next_call(model, mems.select_rows([1, 0]))
+
+
+def test_a_later_call_leaves_a_pending_backward_pass_alone(model):
+    mems, ids = filled(model), tokens(2, 1)
+    with torch.enable_grad():
+        loss, expected = (model(ids, mems=given)[0].sin().sum() for given in (mems, copy.deepcopy(mems)))
+    model(ids, mems=mems)
+    close(*(torch.autograd.grad(each, list(model.parameters()), materialize_grads=True) for each in (loss, expected)))
+
+
+def test_a_call_leaves_nothing_in_the_model(model):
+    before = len(pickle.dumps(model))
+    filled(model)
+    assert len(pickle.dumps(model)) == before
+
+
+def saved_and_loaded(mems, path):
+    mems.save(path)
+    return xl.Memory.load(path)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda mems, path: mems,
+        lambda mems, path: mems.select_rows([1, 1, 0]),
+        lambda mems, path: mems.reset_rows([1]),
+        lambda mems, path: xl.Memory.cat([mems, None, mems.select_rows([0])]),
+        saved_and_loaded,
+    ],
+)
+def test_only_the_new_tokens_are_projected(model, use, tmp_path):
+    with torch.inference_mode():
+        mems = use(model(**padded([tokens(9), tokens(4)], "right")).mems, tmp_path / "mems")
+    batch = len(mems[0][0])
+    with rows_projected(model) as rows:
+        model(tokens(batch, 2), mems=model(tokens(batch, 3), mems=mems).mems)
+    assert [count for count in rows if count > 1] == [3, 2]  # One row is the probe, or a zero state.
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
+def test_generate_probes_once(cls):
+    model = tiny(cls, eos_token_id=None, zero_init_mems=False)
+    with rows_projected(model) as rows:
+        model.generate(tokens(1, 5), max_new_tokens=4, num_beams=2)
+    assert rows == [1, 5, 1, 1, 1]
