@@ -51,7 +51,27 @@ def convert(
 ) -> dict[str, Any]:
     """Write an original checkpoint as a Hugging Face folder, and report what was found and what was assumed.
 
-    `source` is a folder, a checkpoint prefix, one of its files, or a zip. The options are unstored settings.
+    The options are what checkpoints do not store. docs/conversion.md lists the value that is assumed for each.
+
+    Args:
+        source: A folder, a checkpoint prefix, one of its files, or a zip.
+        dest: The folder to write.
+        vocab: The vocabulary, if it does not lie beside the checkpoint: spiece.model, cache.pkl, cache.pt or vocab.pkl.
+        tgt_len: Transformer-XL's tokens per segment.
+        mem_len: How many positions the memory keeps.
+        clamp_len: The largest distance that attention tells apart, or -1 for no limit.
+        same_length: Whether every token of a Transformer-XL sees equally far back.
+        lower_case: Whether the tokenizer lower-cases.
+        keep_accents: Whether XLNet's tokenizer keeps accents.
+        labels: The names of a classifier's labels, in the order of its outputs.
+        summary_type: How XLNet's classifier pools: last, first, mean or attn.
+        ff_activation: XLNet's activation: gelu or relu.
+        attn_type: Whether XLNet attends in both directions (bi) or one (uni).
+        reuse_len: How many positions of an XLNet segment enter the memory.
+        bi_data: Whether the second half of an XLNet batch is read backwards.
+        start_n_top: How many answer starts XLNet's SQuAD head keeps.
+        end_n_top: How many answer ends it keeps for each start.
+        overwrite: Replace a model in `dest`. Other files there are kept.
     """
     options = dict(locals())
     given = {k: v for k, v in options.items() if v is not None and k not in ("source", "dest", "overwrite")}

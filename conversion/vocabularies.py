@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from ..tokenization.counting import BYTE_SYMBOLS
 from ..tokenization.pickled_vocabulary import PickledVocabulary, read_vocabulary
-from ..tokenization.tokenization_transfo_xl import BYTE_SYMBOLS, TransfoXLTokenizer
-from ..tokenization.tokenization_xlnet import CONTROL_SYMBOLS, XLNetTokenizer
+from ..tokenization.sentence_piece import CONTROL_SYMBOLS
+from ..tokenization.tokenization_transfo_xl import TransfoXLTokenizer
+from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .checkpoint import ConversionError, Settings
 from .sources import Source
 
@@ -70,6 +72,8 @@ def _transfo_xl(path: Path, settings: Settings) -> TransfoXLTokenizer:
     lower_case = settings.choose("lower_case", vocabulary.lower_case, stored=True)
     if vocabulary.dataset == "text8":
         return TransfoXLTokenizer(vocabulary.symbols, "char", lower_case, space_symbol="_", keep_newlines=False)
+    if vocabulary.dataset is None and not vocabulary.from_python2:  # transformers 4 wrote it.
+        return TransfoXLTokenizer(pretrained_vocab_file=path, lower_case=lower_case)
     split = "ascii_whitespace" if vocabulary.from_python2 else "whitespace"
     ends: dict[str, Any] = (
         {"bos_token": "<S>", "eos_token": "<S>", "unk_token": "<UNK>"} if vocabulary.dataset == "lm1b" else {}

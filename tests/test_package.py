@@ -16,6 +16,7 @@ from transformers_xl.cli.commands import COMMANDS, main
 
 PARTS = ("modeling", "tokenization", "conversion")
 TRANSFORMERS_STACK = {"torch", "transformers", "huggingface_hub", "tokenizers", "sentencepiece", "google", "triton"}
+TRANSFORMERS_STACK |= {"safetensors"}
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 SOURCES = {
     file: ("transformers_xl", *file.relative_to(ROOT if folder in PARTS else ROOT / folder).parts)
@@ -79,7 +80,7 @@ def test_the_base_install_needs_no_extra():
 
 
 def test_every_public_name_exists():
-    assert all(getattr(xl, name).__name__ == name for name in xl.__all__)
+    assert all(getattr(xl, name).__name__ == name.removesuffix("Fast") for name in xl.__all__)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable
 from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-WORD_START = "▁"
+from .batch_encoder import BatchEncoder, Text
+
+WORD_START, UNKNOWN = "▁", "<unk>"
 COMMA_PENALTY = 100
 _DIGIT_COMMA = re.compile(r"\d,")
 _BY_TOKEN = ("ids", "type_ids", "tokens", "words", "offsets", "special_tokens_mask", "attention_mask")
@@ -25,85 +26,79 @@ def with_comma_penalty(vocab: list[tuple[str, float]], penalised: bool) -> list[
     ]
 
 
-def unpenalised_copy(backend: Tokenizer) -> Tokenizer:
-    """A copy with the scores that Sentence Piece has, which neither truncates nor pads."""
-    state = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
-    state["model"]["vocab"] = with_comma_penalty(state["model"]["vocab"], penalised=False)
-    return Tokenizer.from_str(json.dumps(state))
-
-
-class OriginalEncoder:
-    """Stands in for a `Tokenizer` while a batch is encoded.
+class OriginalEncoder(BatchEncoder):
+    """Encodes as XLNet's authors did.
 
     The original first segments the text, then re-segments each piece such as `▁2000,` without its comma. The backend's
-    penalty on those pieces only comes close to that. It also shortens the second text of a pair on a tie,
-    and takes a blank second text for none.
+    penalty on those pieces only comes close to that. It also makes one `<unk>` of a run of them, shortens the second
+    text of a pair on a tie, and takes a blank second text for none.
     """
 
-    def __init__(self, backend: Tokenizer, unpenalised: Callable[[], Tokenizer]) -> None:
-        vars(self).update(backend=backend, unpenalised=unpenalised)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.backend, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.backend, name, value)
+    @staticmethod
+    def plain_state(state: dict[str, Any]) -> dict[str, Any]:
+        """With the scores that Sentence Piece has."""
+        if state["model"]["type"] == "Unigram":
+            state["model"]["vocab"] = with_comma_penalty(state["model"]["vocab"], penalised=False)
+        return state
 
     def encode_batch(self, inputs: list[Any], add_special_tokens: bool, is_pretokenized: bool) -> list[Encoding]:
         if not is_pretokenized:
             inputs = [item[0] if _has_blank_second_text(item) else item for item in inputs]
-        encodings: list[Encoding] = self.backend.encode_batch(inputs, is_pretokenized, add_special_tokens)
-        redo = [index for index, encoding in enumerate(encodings) if self._may_differ(encoding)]
-        if not redo:
-            return encodings
-        truncation, padding = self.backend.truncation, self.backend.padding
-        whole = self.unpenalised()
-        whole.encode_special_tokens = self.backend.encode_special_tokens
-        for index in redo:
-            first, second = self._sides(whole, inputs[index], is_pretokenized)
-            if second is not None and truncation and truncation["strategy"] == "longest_first":
-                room = truncation["max_length"] - add_special_tokens * self.backend.num_special_tokens_to_add(True)
-                _truncate_pair(first, second, room, truncation)
-                second = second if len(second) else None
-            encodings[index] = self.backend.post_process(first, second, add_special_tokens)
-        if padding and padding["length"] is None:  # The longest row may have grown.
-            settings = {key: padding[key] for key in ("direction", "pad_id", "pad_type_id", "pad_token")}
-            longest = max(map(len, encodings))
-            for encoding in encodings:
-                encoding.pad(longest, **settings)
-        return encodings
+        return super().encode_batch(inputs, add_special_tokens, is_pretokenized)
 
-    def _may_differ(self, encoding: Encoding) -> bool:
+    def may_differ(self, encoding: Encoding) -> bool:
         truncation = self.backend.truncation
         if truncation and len(encoding) >= truncation["max_length"]:
             return True
-        return bool(_DIGIT_COMMA.search("".join(encoding.tokens)))
+        return bool(_DIGIT_COMMA.search("".join(encoding.tokens)) or self._repeated_unknowns(encoding))
 
-    def _sides(self, whole: Tokenizer, item: Any, is_pretokenized: bool) -> tuple[Encoding, Encoding | None]:
-        """Encode the one or two texts of an input, each whole and on its own."""
-        is_pair = not isinstance(item, str) and len(item) == 2 and not (is_pretokenized and isinstance(item[0], str))
-        texts = item if is_pair else [item]
-        sides = [whole.encode(text, None, is_pretokenized, False) for text in texts]
-        sides = [self._amended(side, type_id) for type_id, side in enumerate(sides)]
-        return sides[0], sides[1] if is_pair else None
-
-    def _amended(self, encoding: Encoding, type_id: int) -> Encoding:
-        """Split the digit-comma pieces. The pickled state is the only way to edit an `Encoding`."""
-        found = [index for index, piece in enumerate(encoding.tokens) if _is_digit_comma(piece)]
-        found = [index for index in found if self.backend.id_to_token(encoding.ids[index]).endswith(",")]  # Not <unk>.
-        if not (type_id or found):
+    def encode_text(self, plain: Tokenizer, text: Text, type_id: int) -> Encoding:
+        encoding = super().encode_text(plain, text, type_id)
+        ids, offsets = encoding.ids, encoding.offsets
+        commas = {index for index, piece in enumerate(encoding.tokens) if _is_digit_comma(piece)}
+        commas = {index for index in commas if self.backend.id_to_token(ids[index]).endswith(",")}  # Not <unk>.
+        repeats = set()
+        for index in self._repeated_unknowns(encoding) if isinstance(text, str) else ():  # Words keep their own.
+            sources = [text[start:stop] for start, stop in offsets[index - 1 : index + 1]]
+            if plain.encode_special_tokens or UNKNOWN not in sources:  # A special token stands alone.
+                repeats.add(index)
+        if not (type_id or commas or repeats):
             return encoding
-        state = json.loads(encoding.__getstate__())
-        state["type_ids"] = [type_id] * len(encoding)
-        for index in reversed(found):
-            pieces, offsets = self._split(state["tokens"][index], *state["offsets"][index])
-            parts = {"tokens": pieces, "ids": list(map(self.backend.token_to_id, pieces)), "offsets": offsets}
+        state = json.loads(encoding.__getstate__())  # The pickled state is the only way to edit an `Encoding`.
+        state |= {"type_ids": [type_id] * len(encoding), "sequence_ranges": {}}
+        for index in sorted(commas | repeats, reverse=True):
+            if index in repeats:
+                state["offsets"][index - 1][1], pieces, offsets = state["offsets"][index][1], [], []
+            else:
+                pieces, offsets = self._split(state["tokens"][index], *state["offsets"][index])
+            parts = {"tokens": pieces, "ids": list(map(self._id, pieces)), "offsets": offsets}
             for name in _BY_TOKEN:
                 state[name][index : index + 1] = parts.get(name, [state[name][index]] * len(pieces))
-        state["sequence_ranges"] = {}
         amended = Encoding()
         amended.__setstate__(json.dumps(state).encode())
         return amended
+
+    def fit_pair(self, first: Encoding, second: Encoding, room: int) -> list[Encoding]:
+        """Drop tokens from the longer text, and from the second on a tie, until both fit."""
+        if len(first) + len(second) > room > 0:
+            keep_second = min(len(second), max(room // 2, room - len(first)))
+            stride, direction = self.backend.truncation["stride"], self.backend.truncation["direction"]
+            for side, length in ((first, room - keep_second), (second, keep_second)):
+                if length >= len(side):
+                    continue
+                if stride >= length > 0:
+                    raise ValueError(f"stride {stride} must be less than the {length} tokens kept of a text.")
+                side.truncate(length, stride, direction)
+        return [first, second] if len(second) else [first]
+
+    def _repeated_unknowns(self, encoding: Encoding) -> list[int]:
+        unknown, ids = self.backend.token_to_id(UNKNOWN), encoding.ids
+        if ids.count(unknown) < 2:
+            return []
+        return [index for index in range(1, len(ids)) if ids[index - 1] == ids[index] == unknown]
+
+    def _id(self, piece: str) -> int:
+        return int(self.backend.token_to_id(UNKNOWN if self.backend.token_to_id(piece) is None else piece))
 
     def _split(self, piece: str, start: int, stop: int) -> tuple[list[str], list[tuple[int, int]]]:
         number = piece[:-1].replace(WORD_START, "")
@@ -119,15 +114,3 @@ class OriginalEncoder:
 
 def _has_blank_second_text(item: Any) -> bool:
     return not isinstance(item, str) and len(item) == 2 and isinstance(item[1], str) and not item[1].strip()
-
-
-def _truncate_pair(first: Encoding, second: Encoding, room: int, truncation: dict[str, Any]) -> None:
-    """Drop tokens from the longer text, and from the second on a tie, until both fit."""
-    if len(first) + len(second) <= room or room < 1:
-        return
-    keep_second = min(len(second), max(room // 2, room - len(first)))
-    for side, length in ((first, room - keep_second), (second, keep_second)):
-        if length < len(side):
-            if truncation["stride"] >= length > 0:
-                raise ValueError(f"stride {truncation['stride']} must be less than the {length} tokens kept of a text.")
-            side.truncate(length, truncation["stride"], truncation["direction"])

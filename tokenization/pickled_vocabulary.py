@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,3 +70,11 @@ def read_vocabulary(path: Path) -> PickledVocabulary:
         dataset if isinstance(dataset, str) else None,
         reader.from_python2,
     )
+
+
+def misread_as_latin_1(symbols: Iterable[str]) -> dict[str, str]:
+    """The right spelling of each symbol beyond ASCII, if every one of them is UTF-8 that was decoded as Latin-1."""
+    try:
+        return {symbol: symbol.encode("latin-1").decode() for symbol in symbols if not symbol.isascii()}
+    except UnicodeError:
+        return {}

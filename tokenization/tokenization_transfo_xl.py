@@ -1,44 +1,42 @@
 """Transformer-XL's word, character and byte tokenizers."""
 
 import re
-import shutil
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-from transformers.dynamic_module_utils import get_relative_import_files
+from transformers import BatchEncoding
 
-from .pickled_vocabulary import read_vocabulary
-from .unlimited import UnlimitedTokenizer
-from .word_rules import MARKERS, join_words, word_normalizer, word_splitter
+from ..modeling.remote_code import joined_source
+from .base import RecurrentTokenizer
+from .counting import BYTE_SYMBOLS, count_bytes, count_characters, count_words
+from .pickled_vocabulary import misread_as_latin_1, read_vocabulary
+from .word_rules import join_words, word_normalizer, word_splitter
 
 UNITS = ("word", "char", "byte")
-BYTE_SYMBOLS: Mapping[int, str] = bytes_to_unicode()
-"""The printable stand-in for each byte, as all byte-level tokenizers write it."""
-SPLIT_SAMPLE_LINES = 2000
-_PUNCTUATED = re.compile(r"\w[,;!?](?!\S)|\w{3}\.\s*$")
+VERSION_4_OPTIONS = ("delimiter", "language", "max_size", "min_freq", "never_split", "special", "vocab_file")
+"""They only said how its vocabulary was built."""
 _ASCII_WORD = re.compile(r"[^ \t\n\r\v\f]+")
 
 
-class TransfoXLTokenizer(UnlimitedTokenizer):
+class TransfoXLTokenizer(RecurrentTokenizer):
     """A fixed vocabulary of words, characters or bytes. `from_text` builds one.
 
     Calling it splits running text, words as WikiText was split. `encode_lines` reads a corpus by the conventions that
     the model was trained with. Without a `pad_token` it pads with an id that the model has, which the mask then hides.
 
     Args:
-        vocab: The symbols in id order.
+        vocab: The symbols in id order. As in transformers 4, `vocab_file` takes a text file with a symbol on each line,
+            and `pretrained_vocab_file` a `vocab.pkl` or `vocab.bin`.
         unit: `word`, `char` or `byte`.
+        lower_case: Whether to lower-case the text. By default only if a pickled vocabulary says so.
         corpus_split: How a corpus of words is split: at `whitespace` if it comes split already, at `ascii_whitespace`
             as Python 2 did, or by the `rules` for running text.
         space_symbol: The character that stands for a space (`_` in text8).
         keep_newlines: Whether a line end is a character or byte of the text. In enwik8 and text8 it is not.
-        bos_token, eos_token: The words that a corpus line begins and ends with, if any.
+        **kwargs: Those of every transformers tokenizer. A corpus line begins with `bos_token` and ends with
+            `eos_token`, if they are set.
     """
 
     vocab_files_names = {"tokenizer_file": "tokenizer.json", "vocab_pickle": "vocab.pkl", "vocab_torch": "vocab.bin"}
@@ -48,7 +46,7 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         self,
         vocab: Sequence[str] | Mapping[str, int] | None = None,
         unit: str = "word",
-        lower_case: bool = False,
+        lower_case: bool | None = None,
         corpus_split: str = "whitespace",
         space_symbol: str | None = None,
         keep_newlines: bool = True,
@@ -56,11 +54,23 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
     ) -> None:
         if unit not in UNITS:
             raise ValueError(f"unit must be one of {list(UNITS)}, not {unit!r}.")
-        self.unit, self.lower_case, self.corpus_split = unit, lower_case, corpus_split
+        pickle = kwargs.pop("pretrained_vocab_file", None)
+        if pickle:
+            stored = read_vocabulary(Path(pickle))
+            vocab, lower_case = stored.symbols, stored.lower_case if lower_case is None else lower_case
+            if "<formula>" in vocab and "additional_special_tokens" not in kwargs:
+                kwargs.setdefault("extra_special_tokens", ["<formula>"])
+        elif listing := kwargs.pop("vocab_file", None):
+            lines = Path(listing).read_text(encoding="utf-8-sig").split("\n")
+            vocab = list(dict.fromkeys(words[0] for words in map(str.split, lines) if words))
+        self.unit, self.lower_case, self.corpus_split = unit, bool(lower_case), corpus_split
         self.space_symbol, self.keep_newlines = space_symbol, keep_newlines
         if kwargs.get("tokenizer_object") is None and kwargs.get("tokenizer_file") is None:
-            if vocab is None:
-                raise ValueError("TransfoXLTokenizer needs a vocabulary: tokenizer.json, vocab.pkl or vocab.bin.")
+            if vocab is None or isinstance(vocab, (str, Path)):
+                raise ValueError(
+                    "TransfoXLTokenizer needs a vocabulary: a list of symbols, a vocab_file, or from_pretrained on a "
+                    "folder with tokenizer.json, vocab.pkl or vocab.bin."
+                )
             ids = dict(vocab) if isinstance(vocab, Mapping) else {symbol: index for index, symbol in enumerate(vocab)}
             for name, candidates in (("unk_token", ("<unk>", "<UNK>")), ("eos_token", ("<eos>",))):
                 if kwargs.get(name) is None or str(kwargs[name]) not in ids:
@@ -69,12 +79,25 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         kwargs["auto_map"] = {"AutoTokenizer": ["tokenization_transfo_xl.TransfoXLTokenizer", None]}
         super().__init__(
             unit=unit,
-            lower_case=lower_case,
+            lower_case=self.lower_case,
             corpus_split=corpus_split,
             space_symbol=space_symbol,
             keep_newlines=keep_newlines,
             **kwargs,
         )
+        if (pickle or kwargs.get("tokenizer_file")) and (unit, corpus_split) == ("word", "whitespace"):
+            self._mend_latin_1()
+
+    def _mend_latin_1(self) -> None:
+        """The Hub's vocab.pkl, and what was saved from it, spells `é` as `Ã©`. The words keep their ids."""
+        ids, added = self._tokenizer.get_vocab(with_added_tokens=False), self.get_added_vocab()
+        mended = misread_as_latin_1(ids)
+        if not mended or mended.keys() & added.keys():  # `from_text` protected these: its corpus spells them so.
+            return
+        mended = {word: right for word, right in mended.items() if right not in added}  # An added word keeps its id.
+        ids = {mended.get(word, word): index for word, index in ids.items()}
+        self._tokenizer.model = models.WordLevel(ids, unk_token=self._tokenizer.model.unk_token)
+        self.corpus_split = "ascii_whitespace"  # As Python 2 split the words.
 
     def _backend(self, ids: dict[str, int], unknown: object) -> Tokenizer:
         backend = Tokenizer(models.WordLevel(ids, unk_token=str(unknown or "<unk>")))
@@ -104,31 +127,36 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         """Build a vocabulary from lines of text, most frequent first, as the adaptive softmax needs it.
 
         Text whose punctuation already stands apart, such as WikiText or Penn Treebank, is split at whitespace only.
+
+        Args:
+            lines: The text. It is read once, and not kept.
+            unit: `word`, `char` or `byte`.
+            vocab_size: The most symbols to keep, by default all. A vocabulary of bytes always has 256.
+            lower_case: Whether the tokenizer lower-cases.
         """
         lines = (line.removesuffix("\n") for line in ([lines] if isinstance(lines, str) else lines))
         lines = (line.lower() for line in lines) if lower_case else lines
-        counts: Counter[str] = Counter()
-        corpus_split, specials = "whitespace", {"word": ["<eos>", "<unk>"], "char": ["<unk>"]}.get(unit, [])
         if unit == "word":
-            sample = list(islice(lines, SPLIT_SAMPLE_LINES))
-            punctuated = sum(len(_PUNCTUATED.findall(line)) for line in sample)
-            corpus_split = "rules" if punctuated > sum(len(line.split()) for line in sample) / 100 else "whitespace"
-            split = cls(list(MARKERS))._words if corpus_split == "rules" else str.split
-            for line in chain(sample, lines):
-                counts.update(split(line))
+            specials, (counts, corpus_split) = ["<eos>", "<unk>"], count_words(lines)
         elif unit == "char":
-            for line in lines:
-                counts.update(line + "\n")
+            specials, counts, corpus_split = ["<unk>"], count_characters(lines), "whitespace"
         else:
-            seen = Counter(dict.fromkeys(BYTE_SYMBOLS, 0))
-            for line in lines:
-                seen.update(line.encode("utf-8", "surrogateescape") + b"\n")
-            counts, vocab_size = Counter({BYTE_SYMBOLS[byte]: count for byte, count in seen.items()}), None
+            specials, counts, corpus_split, vocab_size = [], count_bytes(lines), "whitespace", None
         vocab = [*specials, *(symbol for symbol, _ in counts.most_common() if symbol not in specials)][:vocab_size]
         tokenizer = cls(vocab, unit, lower_case, corpus_split)
         if unit == "word" and corpus_split == "whitespace":
             tokenizer.protect_vocabulary()
         return tokenizer
+
+    @property
+    def sym2idx(self) -> dict[str, int]:
+        """transformers 4's name for the ids by symbol."""
+        return self._ids
+
+    @property
+    def idx2sym(self) -> list[str]:
+        """transformers 4's name for the symbols in id order."""
+        return sorted(self._ids, key=self._ids.__getitem__)
 
     def protect_vocabulary(self) -> None:
         """Keep the vocabulary's words with punctuation in them, such as Penn Treebank's `n't`, from being split."""
@@ -138,7 +166,9 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
     def encode_lines(self, lines: Sequence[str], spelled_out: bool = False) -> list[list[int]]:
         """The ids of each line of a corpus, with its line end.
 
-        `spelled_out` reads characters or bytes in the form of the authors' preparation scripts: `t h e _`, `116 104`.
+        Args:
+            lines: Without their line ends.
+            spelled_out: Whether characters or bytes are written as by the authors' scripts: `t h e _`, `116 104`.
         """
         lines = [line.lower() for line in lines] if self.lower_case else lines
         if self.unit == "word" and self.corpus_split == "rules":
@@ -151,7 +181,11 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         return [[*first, *row, *last] for row in rows]
 
     def is_spelled_out(self, lines: Sequence[str]) -> bool:
-        """Whether lines are enwik8 or text8 as the authors' scripts write them, and not the text itself."""
+        """Whether lines are enwik8 or text8 as the authors' scripts write them, and not the text itself.
+
+        Args:
+            lines: The first lines of a corpus.
+        """
         symbols = [symbol for line in lines for symbol in line.split()]
         pattern = r"1?\d?\d|2[0-4]\d|25[0-5]" if self.unit == "byte" else "."
         is_original = self.unit != "word" and not self.keep_newlines
@@ -166,14 +200,6 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         if self.unit == "byte":
             return [BYTE_SYMBOLS[byte] for byte in line.encode("utf-8", "surrogateescape")]
         return line.replace(" ", self.space_symbol or " ")
-
-    @cached_property
-    def _ids(self) -> dict[str, int]:
-        return self.get_vocab()
-
-    def _add_tokens(self, *args: Any, **kwargs: Any) -> int:
-        vars(self).pop("_ids", None)
-        return super()._add_tokens(*args, **kwargs)
 
     def _look_up(self, symbols: Iterable[str]) -> list[int]:
         ids, unknown = self._ids, self.unk_token_id
@@ -190,19 +216,16 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         normalised = self._tokenizer.normalizer.normalize_str(text)
         return [word for word, _ in self._tokenizer.pre_tokenizer.pre_tokenize_str(normalised)]
 
-    def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super()._encode_plus(text, text_pair, *args, **kwargs)
-        except Exception as error:  # tokenizers raises a bare Exception, which does not name the symbol.
-            if "Missing [UNK]" in str(error):
-                for part in _strings([text, text_pair]):
-                    self._look_up(self._words(part))
-            raise
-
     def tokenize(
         self, text: str, pair: str | None = None, add_special_tokens: bool = False, **kwargs: Any
     ) -> list[str]:
-        """Split into symbols. A word that the vocabulary lacks stays itself; only its id is that of `<unk>`."""
+        """Split into symbols. A word that the vocabulary lacks stays itself; only its id is that of `<unk>`.
+
+        Args:
+            text: The text.
+            pair: A second text.
+            add_special_tokens: Has no effect, since this tokenizer adds none.
+        """
         encoding = self._encode_plus(text, pair, add_special_tokens=add_special_tokens, **kwargs).encodings[0]
         tokens: list[str] = encoding.tokens
         for index, (side, (start, stop)) in enumerate(zip(encoding.sequence_ids, encoding.offsets, strict=True)):
@@ -212,12 +235,12 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
         return tokens
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        return join_words(tokens) if self.unit == "word" else super().convert_tokens_to_string(tokens)
+        """Join symbols into running text.
 
-    def _decode(self, token_ids: Any, skip_special_tokens: bool = False, *args: Any, **kwargs: Any) -> str:
-        ids = [token_ids] if isinstance(token_ids, int) else token_ids
-        tokens = self.convert_ids_to_tokens(ids, skip_special_tokens)
-        return self.convert_tokens_to_string([token for token in tokens if token is not None])
+        Args:
+            tokens: Words, characters or the stand-ins of bytes.
+        """
+        return join_words(tokens) if self.unit == "word" else super().convert_tokens_to_string(tokens)
 
     def __getattr__(self, key: str) -> Any:
         value = super().__getattr__(key)  # type: ignore[no-untyped-call]
@@ -230,27 +253,37 @@ class TransfoXLTokenizer(UnlimitedTokenizer):
 
     @classmethod
     def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
-        """Load `tokenizer.json` as it is, or else read transformers 4's pickle without running it."""
+        # `tokenizer.json` is loaded as it is. Without one, transformers 4's pickle is read, and not run.
         pickles = [path for name in ("vocab_pickle", "vocab_torch") if (path := kwargs.pop(name, None))]
-        for unused in ("delimiter", "language", "max_size", "min_freq", "never_split", "special", "vocab_file"):
-            kwargs.pop(unused, None)
-        if kwargs.get("tokenizer_file") is None and pickles:
-            vocabulary = read_vocabulary(Path(pickles[0]))
-            kwargs = {"lower_case": vocabulary.lower_case, **kwargs, "vocab": vocabulary.symbols}
-            if "<formula>" in vocabulary.symbols:
-                kwargs.setdefault("extra_special_tokens", ["<formula>"])
-        return kwargs
+        kwargs["pretrained_vocab_file"] = pickles[0] if pickles and kwargs.get("tokenizer_file") is None else None
+        return {name: value for name, value in kwargs.items() if name not in VERSION_4_OPTIONS}
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoTokenizer") -> None:
         if cls.__module__ != __name__:  # This class always saves its code. A subclass has to ask.
             super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]
 
+    def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> BatchEncoding:
+        """Overridden because the backend's bare `Exception` does not name the symbol that a vocabulary lacks."""
+        try:
+            return super()._encode_plus(text, text_pair, *args, **kwargs)
+        except Exception as error:
+            if "Missing [UNK]" in str(error):
+                for part in _strings([text, text_pair]):
+                    self._look_up(self._words(part))
+            raise
+
+    def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, *args: Any, **kwargs: Any) -> str:
+        """Overridden because it would ask the backend, whose decoders cannot pair quotation marks."""
+        ids = [token_ids] if isinstance(token_ids, int) else token_ids
+        tokens = self.convert_ids_to_tokens(ids, skip_special_tokens)
+        return self.convert_tokens_to_string([token for token in tokens if token is not None])
+
     def _save_pretrained(self, save_directory: Any, file_names: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
-        """Add the code that `trust_remote_code=True` needs where this package is not installed."""
-        sources = map(Path, (__file__, *get_relative_import_files(__file__)))
-        copies = tuple(str(shutil.copyfile(source, Path(save_directory, source.name))) for source in sources)
-        return super()._save_pretrained(save_directory, file_names + copies, *args, **kwargs)
+        """Overridden to add the code for `trust_remote_code=True`, after the folder is made and before it is pushed."""
+        code = Path(save_directory, Path(__file__).name)
+        code.write_text(joined_source(Path(__file__)), encoding="utf-8")
+        return super()._save_pretrained(save_directory, (*file_names, str(code)), *args, **kwargs)
 
 
 def _strings(nested: Any) -> Iterable[str]:

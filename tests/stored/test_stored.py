@@ -53,6 +53,12 @@ def test_tokenizers(name, ids, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path)(EXPECTED["texts"])["input_ids"] == ids
 
 
+def test_a_tokenizer_saved_from_the_hubs_pickle_is_mended():
+    tokenizer = AutoTokenizer.from_pretrained(STORED / "latin-1-tokenizer")
+    assert tokenizer.encode_lines(["the café – à 東京"]) == [[1, 4, 3, 5, 6, 0]]
+    assert tokenizer.decode([1, 4]) == "the café"
+
+
 @pytest.mark.parametrize("name", ["TransfoXLForSequenceClassification", "XLNetForSequenceClassification"])
 def test_adapters(name):
     adapted = peft.PeftModel.from_pretrained(model_of(name), STORED / f"{name}-lora")

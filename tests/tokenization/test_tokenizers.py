@@ -1,9 +1,11 @@
 import pickle
+import tracemalloc
 
 import pytest
 import sentencepiece
-from helpers import REFERENCE, case_json, expected_arrays, shared
+from helpers import REFERENCE, ROOT, case_json, expected_arrays, shared, story
 from transformers import AutoTokenizer, DataCollatorWithPadding
+from transformers.dynamic_module_utils import get_class_in_module, get_relative_imports
 
 import transformers_xl as xl
 
@@ -104,3 +106,75 @@ def test_a_damaged_sentence_piece_model_is_named(tmp_path):
     (tmp_path / "spiece.model").write_bytes((REFERENCE / "spiece.model").read_bytes()[:1000])
     with pytest.raises(ValueError, match="spiece.model is truncated"):
         xl.XLNetTokenizer.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("kind", ["word", "xlnet"])
+def test_a_long_pair_is_truncated_without_every_combination_of_its_overflow(kind, side):
+    words = [word for word in story(120).split() if word.isalpha()]
+    pieces = [(piece, -1.0) for piece in ("<unk>", *sorted({f"▁{word}" for word in words}))]
+    tokenizer = xl.XLNetTokenizer(pieces) if kind == "xlnet" else xl.TransfoXLTokenizer.from_text(words)
+    tokenizer.truncation_side = side
+    pairs = [(words[:a], words[-b:]) for a, b in ((120, 100), (100, 120), (500, 4), (2, 1))] + [(words[:100],) * 2]
+    for split in (False, True):
+        texts = [[text if split else " ".join(text) for text in column] for column in zip(*pairs, strict=True)]
+        options = {"truncation": True, "max_length": 11 + (kind == "xlnet"), "padding": True}
+        options |= {"is_split_into_words": split, "return_offsets_mapping": True, "return_token_type_ids": True}
+        cut, everything = tokenizer(*texts, **options), tokenizer(*texts, **options, return_overflowing_tokens=True)
+        firsts = [everything["overflow_to_sample_mapping"].index(row) for row in range(len(pairs))]
+        assert firsts[1] >= 400 and all(0 < len(cut.encodings[row].overflowing) < 30 for row in (0, 1, 4))
+        assert dict(cut) == {name: [everything[name][row] for row in firsts] for name in cut}
+        assert all(cut.sequence_ids(row) == everything.sequence_ids(first) for row, first in enumerate(firsts))
+
+
+@pytest.mark.parametrize("ending, split", [(" ,", "whitespace"), (",", "rules")])
+def test_counting_words_takes_no_memory_for_the_text(ending, split):
+    line = f"the miller sold flour{ending} " * 8000
+    tracemalloc.start()
+    tokenizer = xl.TransfoXLTokenizer.from_text(line)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * len(line) and tokenizer.corpus_split == split
+    assert tokenizer.idx2sym == ["<eos>", "<unk>", "the", "miller", "sold", "flour", ","]
+
+
+def test_words_that_were_read_as_latin_1_are_mended_with_their_ids(tmp_path):
+    words = ["<eos>", "<unk>", "café", "à", "10\xa0km", "–"]
+    misread = [word.encode().decode("latin-1") for word in words]
+    (tmp_path / "vocab.pkl").write_bytes(pickle.dumps({"idx2sym": misread}))
+    xl.TransfoXLTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path / "saved")
+    for folder in (tmp_path, tmp_path / "saved"):
+        tokenizer = xl.TransfoXLTokenizer.from_pretrained(folder)
+        assert tokenizer.idx2sym == words and tokenizer.encode_lines(["à 10\xa0km –"]) == [[3, 4, 5, 0]]
+        assert tokenizer("café à")["input_ids"] == [2, 3] and tokenizer.decode([2, 3]) == "café à"
+
+    (tmp_path / "added_tokens.json").write_text('{"caf\\u00e9": 6, "new": 7}')
+    xl.TransfoXLTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path / "added")
+    assert AutoTokenizer.from_pretrained(tmp_path / "added")("café à new")["input_ids"] == [6, 3, 7]
+
+
+@pytest.mark.parametrize("text", ["cafÃ© Ã¨", "café Ã¨"])
+def test_a_vocabulary_from_text_is_never_mended(text, tmp_path):
+    xl.TransfoXLTokenizer.from_text([text]).save_pretrained(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).encode_lines([text]) == [[2, 3, 0]]
+
+
+def test_transformers_4s_vocabulary_file(tmp_path):
+    (tmp_path / "vocab.txt").write_text("<unk> 9\r\nthe 5\r\n\r\nmill\r\n")
+    tokenizer = xl.TransfoXLTokenizer(vocab_file=tmp_path / "vocab.txt", lower_case=True)
+    assert tokenizer("The old mill")["input_ids"] == [1, 0, 2] and tokenizer.sym2idx["mill"] == 2
+    with pytest.raises(ValueError, match="vocab_file"):
+        xl.TransfoXLTokenizer(str(tmp_path / "vocab.txt"))
+
+
+def test_the_code_ships_as_one_file_that_can_save_itself_again(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(ROOT / "tests/stored/TransfoXLLMHeadModel")
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        tokenizer.save_pretrained(folder)
+        (code,) = folder.glob("*.py")
+        assert code.name == "tokenization_transfo_xl.py" and not get_relative_imports(code)
+        assert code.read_text() == (tmp_path / "first" / code.name).read_text()
+        remote = get_class_in_module("TransfoXLTokenizer", code.absolute(), force_reload=True)
+        assert remote is not xl.TransfoXLTokenizer
+        previous, tokenizer = tokenizer, remote.from_pretrained(folder)
+        assert tokenizer(TEXT) == previous(TEXT)

@@ -1,0 +1,97 @@
+"""What both tokenizers share. Their overrides of transformers' private methods are here, each with its reason."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tokenizers import AddedToken, Tokenizer
+from transformers import BatchEncoding
+from transformers.tokenization_utils_base import TruncationStrategy
+from transformers.tokenization_utils_tokenizers import TokenizersBackend
+from transformers.utils.generic import PaddingStrategy
+
+from .batch_encoder import BatchEncoder
+
+NO_LENGTH_LIMIT = 2**20
+"""The `model_max_length` that stands for "no limit". transformers' 1e30 overflows wherever a caller passes it on."""
+
+
+class RecurrentTokenizer(TokenizersBackend):
+    """The tokenizer of a model without a length limit.
+
+    It reads every spelling of "no limit" (-1, 1e30, `NO_LENGTH_LIMIT`) as such: nothing is cut or padded to it.
+    """
+
+    _tokenizer: Tokenizer
+    encoder_class = BatchEncoder
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)  # type: ignore[no-untyped-call]
+        if _is_unlimited(self.model_max_length):
+            self.model_max_length = self.init_kwargs["model_max_length"] = NO_LENGTH_LIMIT
+
+    def encode_plus(self, text: str | Sequence[str], *args: Any, **kwargs: Any) -> BatchEncoding:
+        """transformers 4's name for calling the tokenizer on one text or pair.
+
+        Args:
+            text: A text, or its words with `is_split_into_words=True`. The other arguments are those of a call.
+        """
+        if not isinstance(text, str) and not kwargs.get("is_split_into_words"):
+            raise ValueError("encode_plus takes a text, or its words with is_split_into_words=True.")
+        return self(text, *args[:1], **_with_version_4_options(args[1:], kwargs))
+
+    def batch_encode_plus(self, batch_text_or_text_pairs: Sequence[Any], *args: Any, **kwargs: Any) -> BatchEncoding:
+        """transformers 4's name for calling the tokenizer on a batch.
+
+        Args:
+            batch_text_or_text_pairs: Texts, or pairs of texts. The other arguments are those of a call.
+        """
+        return self(list(batch_text_or_text_pairs), **_with_version_4_options(args, kwargs))
+
+    if TYPE_CHECKING:  # transformers leaves this without annotations.
+
+        def __call__(self, *args: Any, **kwargs: Any) -> BatchEncoding: ...
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return self.get_vocab()
+
+    @cached_property
+    def _plain_backend(self) -> Tokenizer:
+        """A copy that only segments."""
+        state = json.loads(self._tokenizer.to_str()) | {"truncation": None, "padding": None, "post_processor": None}
+        return Tokenizer.from_str(json.dumps(self.encoder_class.plain_state(state)))
+
+    def _add_tokens(self, new_tokens: list[str | AddedToken], special_tokens: bool = False) -> int:
+        """Overridden because every way of adding a token ends here, and outdates the two caches above."""
+        for name in ("_ids", "_plain_backend"):
+            vars(self).pop(name, None)
+        return super()._add_tokens(new_tokens, special_tokens)
+
+    def _get_padding_truncation_strategies(self, *args: Any, **kwargs: Any) -> Any:
+        """Overridden because this is the one place where both a call and `pad` settle on a length."""
+        padding, truncation, max_length, rest = super()._get_padding_truncation_strategies(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if max_length is None or not _is_unlimited(max_length):
+            return padding, truncation, max_length, rest
+        padding = PaddingStrategy.LONGEST if padding == PaddingStrategy.MAX_LENGTH else padding
+        return padding, TruncationStrategy.DO_NOT_TRUNCATE, None, rest
+
+    def _encode_plus(self, *args: Any, **kwargs: Any) -> BatchEncoding:
+        """Overridden because there is no hook between segmenting and truncating: a twin gets a stand-in backend."""
+        keeps_overflow = bool(kwargs.get("return_overflowing_tokens"))
+        encoder = self.encoder_class(self._tokenizer, lambda: self._plain_backend, keeps_overflow)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _tokenizer=encoder)
+        return super(RecurrentTokenizer, twin)._encode_plus(*args, **kwargs)
+
+
+def _is_unlimited(length: float) -> bool:
+    return length < 0 or length == NO_LENGTH_LIMIT or length >= 2**31 - 1
+
+
+def _with_version_4_options(positional: Sequence[object], options: dict[str, Any]) -> dict[str, Any]:
+    options |= zip(("add_special_tokens", "padding", "truncation", "max_length", "stride"), positional, strict=False)
+    if options.pop("pad_to_max_length", False):  # Version 5 would ignore it. In version 4 it truncated too.
+        options = {"padding": "max_length", "truncation": True} | options
+    return options
