@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from measuring import hardware
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -21,7 +20,9 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-def panels(count: int) -> tuple[Figure, Any]:
+def panels(count: int) -> tuple[Any, Any]:
+    from matplotlib.figure import Figure  # Experiments without a picture do without it.
+
     figure = Figure(figsize=(5.2 * count if count > 1 else 7, 3.8), layout="constrained")
     axes = figure.subplots(1, count, squeeze=False)[0]
     for panel in axes:
@@ -30,7 +31,7 @@ def panels(count: int) -> tuple[Figure, Any]:
     return figure, axes
 
 
-def finish(runs: Path, name: str, results: dict[str, Any], figure: Figure | None = None) -> None:
+def finish(runs: Path, name: str, results: dict[str, Any], figure: Any = None) -> None:
     runs.mkdir(parents=True, exist_ok=True)
     text = json.dumps({"hardware": hardware(), **results}, indent=1)
     (runs / f"{name}.json").write_text(text)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from experiment import DEVICE, finish, parser
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import transformers_xl as xl
 
@@ -46,23 +46,30 @@ def blank_losses(model: Any, tokenizer: Any, lines: list[str]) -> dict[str, floa
     return results
 
 
+def prepare(train_file: Path, sst2_dir: Path, vocab_size: int, folder: Path) -> Any:
+    """Write `corpus.txt`, with the reviews' text but not their labels, and a tokenizer for it."""
+    corpus = lines_of(train_file) + [line.split("\t")[0] for line in lines_of(sst2_dir / "train.tsv")[1:]]
+    tokenizer = xl.XLNetTokenizer.from_text(dict.fromkeys(corpus), vocab_size, lower_case=True)
+    tokenizer.save_pretrained(folder / "tokenizer")
+    (folder / "corpus.txt").write_text("\n".join(corpus), encoding="utf-8")
+    return tokenizer
+
+
 def main() -> None:
     options = parser(__doc__)
     for name in ("--train-file", "--validation-file", "--sst2-dir"):
         options.add_argument(name, type=Path, required=True)
+    options.add_argument("--model", type=Path, help="a pretrained model of the same size, in place of a new one")
     arguments = options.parse_args()
     size, folder = FULL if arguments.full else SMALL, arguments.runs / "xlnet"
-    reviews = [line.split("\t")[0] for line in lines_of(arguments.sst2_dir / "train.tsv")[1:]]
-    corpus = lines_of(arguments.train_file) + reviews  # The reviews' text, without their labels.
-    tokenizer = xl.XLNetTokenizer.from_text(dict.fromkeys(corpus), size["vocab_size"], lower_case=True)
-    tokenizer.save_pretrained(folder / "tokenizer")
-    (folder / "corpus.txt").write_text("\n".join(corpus), encoding="utf-8")
-    quiet = {"save_strategy": "no", "overwrite_output_dir": True, "tokenizer": folder / "tokenizer"}
-    pretrained = folder / "pretrained"
-    xl.pretrain(
-        preset=size["preset"], train_file=folder / "corpus.txt", output_dir=pretrained, max_steps=size["steps"], **quiet
-    )
+    pretrained = arguments.model or folder / "pretrained"
+    quiet = {"save_strategy": "no", "overwrite_output_dir": True, "tokenizer": arguments.model or folder / "tokenizer"}
+    if not arguments.model:
+        prepare(arguments.train_file, arguments.sst2_dir, size["vocab_size"], folder)
+        corpus = folder / "corpus.txt"
+        xl.pretrain(preset=size["preset"], train_file=corpus, output_dir=pretrained, max_steps=size["steps"], **quiet)
 
+    tokenizer = AutoTokenizer.from_pretrained(pretrained)
     model = AutoModelForCausalLM.from_pretrained(pretrained).to(DEVICE)
     results = {"size": size, "parameters": model.num_parameters()}
     results["nats_per_pair"] = blank_losses(model, tokenizer, lines_of(arguments.validation_file))
