@@ -10,8 +10,9 @@ from helpers import REFERENCE, cli_error, run_cli
 from pyarrow import parquet
 from transformers import AutoConfig
 
-from transformers_xl.reading.readers import read_rows
-from transformers_xl.reading.tables import read_table, write_table
+from transformers_xl.reading.tables import read_table
+from transformers_xl.reading.task_data import TaskData
+from transformers_xl.reading.writing import write_table
 from transformers_xl.tasks.catalogue import TASKS
 
 ROWS = [("NA", "007"), ("007", "NA"), ('He said "no", twice; café', "007"), ("two\nlines", "NA"), ("=1+1", "NA")]
@@ -98,7 +99,7 @@ def test_label_names_and_columns_come_back_from_predict(tmp_path, capsys):
     command = ["predict", "--model", tmp_path / "model", "--file", tmp_path / "train.csv"]
     assert [(row["text"], row["label"]) for row in run_cli(capsys, *command)["predictions"]] == ROWS
     run_cli(capsys, *command, "--output-file", tmp_path / "out.csv")
-    assert read_table(tmp_path / "out.csv", COLUMNS)[-1].values["text"] == "'=1+1"
+    assert list(read_table(tmp_path / "out.csv", COLUMNS))[-1].values["text"] == "'=1+1"
     assert "--overwrite" in cli_error(capsys, *command, "--output-file", tmp_path / "out.csv")
     run_cli(capsys, *command, "--output-dir", tmp_path)
     assert "--overwrite" in cli_error(capsys, *command, "--output-dir", tmp_path)
@@ -129,11 +130,11 @@ def test_regression_reads_decimal_commas_unless_they_are_ambiguous(tmp_path, cap
 )
 def test_a_spreadsheet_s_footer_is_no_example(labels, footer, is_data, tmp_path):
     (tmp_path / "a.csv").write_text("text;label\n" + "".join(f"a text;{label}\n" for label in labels.split()) + footer)
-    assert len(read_rows(TASKS["regression"], tmp_path / "a.csv", labelled=True)) == 3 + is_data
+    assert len(TaskData(TASKS["regression"], files={"train": tmp_path / "a.csv"}).parts("train")[""]) == 3 + is_data
 
 
 def test_no_cell_becomes_a_formula(tmp_path):
-    texts = ["=A1", "+1", "-cmd", "@SUM(1)", "\t=1", " =1"]
+    texts = ["=A1", "+1+A1", "-cmd", "@SUM(1)", "\t=1", " =1"]
     write_table(tmp_path / "out.csv", [{"text": text, "label": -1.5} for text in texts])
     with (tmp_path / "out.csv").open(newline="") as file:
         assert list(csv.reader(file))[1:] == [["'" + text, "-1.5"] for text in texts]

@@ -15,11 +15,10 @@ from transformers import AutoConfig, TrainingArguments
 import transformers_xl as xl
 from transformers_xl.reading.labels import label_names, with_label_ids
 from transformers_xl.reading.task_data import TaskData
-from transformers_xl.runs.life_cycle import training_arguments
 from transformers_xl.tasks import finetuning
-from transformers_xl.tasks.answering import AnsweringFormat
 from transformers_xl.tasks.catalogue import TASKS
-from transformers_xl.tasks.formats import ClassificationFormat
+from transformers_xl.tasks.formats.answering import AnsweringFormat
+from transformers_xl.tasks.formats.texts import ClassificationFormat
 from transformers_xl.tasks.models import FORMATS
 from transformers_xl.tasks.trainer import TaskTrainer
 
@@ -56,8 +55,8 @@ def from_scratch(task, output):
 @pytest.mark.parametrize("task", ROWS)
 def test_every_file_loads_whole(task):
     data = TaskData(TASKS[task], data_dir(task))
-    splits = [data.parts(split)[""] for split, _ in zip(("train", "validation", "test"), ROWS[task], strict=False)]
-    assert tuple(map(len, splits)) == ROWS[task]
+    splits = [data.read(split)[""] for split, _ in zip(("train", "validation", "test"), ROWS[task], strict=False)]
+    assert tuple(len(reading.examples) for reading in splits) == ROWS[task]
     names = label_names(TASKS[task], splits[0])
     assert [len(with_label_ids(TASKS[task], examples, names)) for examples in splits[:2]] == list(ROWS[task][:2])
 
@@ -69,6 +68,8 @@ def test_every_task_trains_saves_reloads_and_predicts(task, tmp_path, capsys):
     evaluated = run_cli(
         capsys, "evaluate", "--model", tmp_path / "model", "--task", task, "--data-dir", data_dir(task), *limits[:2]
     )
+    assert evaluated.pop("per_class", None) == trained.get("per_class")
+    assert evaluated.pop("confusion_matrix", None) == trained.get("confusion_matrix")
     assert TASKS[task].metric in evaluated and evaluated == pytest.approx({name: trained[name] for name in evaluated})
     model, info = FORMATS[TASKS[task].kind].auto_class.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert type(model).__module__.startswith("transformers_xl") and not any(info.values())
@@ -121,7 +122,7 @@ def test_both_mnli_sets_and_submission_files(tmp_path, capsys):
 @pytest.mark.parametrize("task", ["mrpc", "mnli", "stsb", "imdb", "squad", "race", "wnut17"])
 def test_the_hub_s_layout_gives_the_examples_of_the_original_one(task, monkeypatch):
     job = TASKS[task]
-    local = TaskData(job, data_dir(task)).parts("validation", 20)[""]
+    local = TaskData(job, data_dir(task)).read("validation", 20)[""]
     names = label_names(job, local)
     local = with_label_ids(job, local, names)
     renamed = dict(zip(("text", "text_pair"), (columns[0] for columns in job.texts), strict=False)) | {
@@ -136,8 +137,10 @@ def test_the_hub_s_layout_gives_the_examples_of_the_original_one(task, monkeypat
     )
     if job.kind == "tagging":
         rows = rows.cast_column("ner_tags", datasets.List(datasets.ClassLabel(names=names)))
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, *_, **__: {job.hub[0]: rows}[name])
-    from_hub = with_label_ids(job, TaskData(job).parts("validation")[""], names)
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda name, *_, **__: {job.hub[0]: {"dev": rows, "test": rows}}[name]
+    )
+    from_hub = with_label_ids(job, TaskData(job).read("validation")[""], names)
 
     def content(examples):
         return sorted(str(sorted((k, v) for k, v in row.items() if k not in ("place", "label"))) for row in examples)
@@ -261,9 +264,8 @@ def test_each_layer_learns_more_slowly_than_the_one_above(tmp_path):
         ({"eval_strategy": "no"}, False),
     ],
 )
-def test_the_best_checkpoint_is_picked_if_all_are_evaluated(given, picks_best, tmp_path):
-    defaults = finetuning._defaults(TASKS["rte"], from_scratch=False) | finetuning._checkpointing(TASKS["rte"], given)
-    assert training_arguments(tmp_path, False, defaults, given).load_best_model_at_end == picks_best
+def test_the_best_checkpoint_is_picked_if_all_are_evaluated(given, picks_best):
+    assert finetuning._checkpointing(TASKS["rte"], given, True).get("load_best_model_at_end", False) == picks_best
 
 
 def test_the_best_checkpoint_is_kept_and_a_run_resumes_exactly(tmp_path, capsys):

@@ -1,9 +1,7 @@
-"""Reading users' tables (CSV, TSV, JSON Lines, JSON, Parquet) with every value as text, and writing predictions."""
+"""Reading tables row by row: CSV, TSV, JSON Lines, a JSON array, Parquet, or a split of a Hub data set."""
 
-import csv
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -12,89 +10,112 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
+from .columns import Columns, as_text, by_name_or_number, check_columns
+from .delimited import HEADER_SEARCH_LINES, delimited_records
 from .files import format_of, json_records, open_text, read_json
+from .findings import Reading
 
-DELIMITERS = ",\t;|"
-HEADER_SEARCH_LINES = 50
-MAX_FIELD = 2**27
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet")
+SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+ARROW_BATCH = 1024
 
-Columns = Mapping[str, Sequence[str]]
-"""For each wanted field, the names that its column may have, in order of preference."""
+Records = Iterator[tuple[int, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class HubSplit:
+    name: str
+    rows: Any
+    """A `datasets.Dataset`."""
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = Path | HubSplit
 
 
 @dataclass(frozen=True)
 class Row:
     place: str
     """The file and the row, for messages."""
-    values: dict[str, str]
+    values: dict[str, Any]
+    """The wanted fields."""
+    record: dict[str, Any]
+    """All columns, as the file has them."""
 
 
-def read_table(path: Path, columns: Columns, optional: Columns | None = None, quoted: bool = True) -> list[Row]:
-    """The wanted fields of each row that is not empty. Column names match in any letter case."""
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
-    kind = format_of(path)
-    if kind in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise ValueError(f"{path} is a spreadsheet. Save it as CSV (UTF-8).")
-    if kind in (".jsonl", ".ndjson", ".json", ".parquet"):
-        records = _parquet(path) if kind == ".parquet" else _json(path)
-        rows = [_from_record(f"{path}, row {n}", record, columns, optional or {}) for n, record in records if record]
+def read_table(
+    source: Source,
+    columns: Columns,
+    optional: Columns | None = None,
+    *,
+    reading: Reading | None = None,
+    nested: Collection[str] = (),
+    header: bool | None = None,
+    quoted: bool = True,
+) -> Iterator[Row]:
+    """The rows of a table. Every wanted field is text, except that those in `nested` stay as they are."""
+    reading, wanted = reading or Reading(), {**columns, **(optional or {})}
+    if isinstance(source, HubSplit) or format_of(source) in RECORD_FORMATS:
+        records = _typed_records(source, columns, reading)
+    elif format_of(source) in SPREADSHEETS:
+        raise ValueError(f"{source} is a spreadsheet. Save it as CSV (UTF-8).")
     else:
-        rows = list(_delimited(path, columns, optional or {}, quoted))
-    rows = [row for row in rows if any(value.strip() for value in row.values.values())]
-    if not rows:
-        raise ValueError(f"{path} has no rows of data.")
-    return rows
+        records = delimited_records(source, columns, optional or {}, reading, header, quoted)
+    names: list[str] = []
+    for number, record in records:
+        if list(record) != names:  # JSON objects may differ in their keys.
+            names = list(record)
+            found = {field: names[index] for field, index in by_name_or_number(names, wanted).items()}
+            reading.columns |= {field: found[field] for field in columns if field in found}
+        place = f"{source}, row {number}"
+        values = dict.fromkeys(columns, "") | {
+            field: record[name] if field in nested else as_text(record[name], f"{place}: {name!r}")
+            for field, name in found.items()
+        }
+        yield Row(place, values, record)
+    if not names:
+        raise ValueError(f"{source} has no rows of data.")
 
 
-def _key(name: object) -> str:
-    return " ".join(str(name).split()).casefold()
+def column_texts(path: Path, column: str) -> Iterator[str]:
+    """The cells of one column."""
+    return (row.values["text"] for row in read_table(path, {"text": [column]}))
 
 
-def _match(header: Sequence[str], columns: Columns) -> dict[str, int]:
-    """The position of each wanted field that the header has."""
-    keys, found = [_key(name) for name in header], {}
-    for field, names in columns.items():
-        name = next((name for name in names if _key(name) in keys), None)
-        if name is not None:
-            found[field] = header.index(name) if name in header else keys.index(_key(name))
-    return found
+def _typed_records(source: Source, columns: Columns, reading: Reading) -> Records:
+    if isinstance(source, HubSplit):
+        batches = source.rows.with_format("arrow").iter(ARROW_BATCH)
+        records = _arrow_records(source.rows.features.arrow_schema, batches, columns, reading)
+    elif format_of(source) == ".parquet":
+        records = _parquet_records(source, columns, reading)
+    else:
+        records = ((n, reading.whole_characters(record, f"{source}, row {n}")) for n, record in _json(source) if record)
+    if head := list(islice(records, HEADER_SEARCH_LINES)):
+        keys = dict.fromkeys(key for _, record in head for key in record)
+        check_columns(f"{source}, row {head[0][0]}", list(keys), columns)
+    return chain(head, records)
 
 
-def _missing(place: str, header: Sequence[str], columns: Columns) -> ValueError:
-    field = next(field for field in columns if field not in _match(header, columns))
-    shown = ", ".join(repr(name[:40]) for name in header[:20])
-    advice = f" Name it with --{field.replace('_', '-')}-column." if field in ("text", "text_pair", "label") else ""
-    return ValueError(f"{place} has no column {columns[field][0]!r}; it has {shown}.{advice}")
-
-
-def _from_record(place: str, record: Mapping[str, Any], columns: Columns, optional: Columns) -> Row:
-    header, cells = list(record), list(record.values())
-    found = _match(header, {**columns, **optional})
-    if not found.keys() >= columns.keys():
-        raise _missing(place, header, columns)
-    values = {}
-    for field, index in found.items():
-        value = cells[index]
-        if isinstance(value, (list, dict, bytes)):
-            raise ValueError(f"{place}: {header[index]!r} must be one text or number, not a {type(value).__name__}.")
-        values[field] = _as_text(value)
-    return Row(place, values)
-
-
-def _as_text(value: Any) -> str:
-    """A column with gaps is often saved as floats, with NaN for a gap and 1.0 for the label 1."""
-    if value is None or value != value:
-        return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _parquet(path: Path) -> Iterable[tuple[int, dict[str, Any]]]:
+def _parquet_records(path: Path, columns: Columns, reading: Reading) -> Records:
     try:
-        return enumerate(parquet.read_table(path).to_pylist(), start=1)
+        # Unbuffered, a whole group of rows is read at once, and that may be the whole file.
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            batches = file.iter_batches(ARROW_BATCH, use_threads=False)
+            yield from _arrow_records(file.schema_arrow, batches, columns, reading)
     except pyarrow.ArrowException as error:
         raise ValueError(f"{path} is truncated, corrupt or not Parquet: {error}") from None
+
+
+def _arrow_records(schema: Any, batches: Iterable[Any], columns: Columns, reading: Reading) -> Records:
+    """`datasets` keeps the names of class ids in the schema."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    if (index := by_name_or_number(schema.names, columns).get("label")) is not None:
+        feature = features.get(schema.names[index], {})
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        reading.classes = feature.get("names", ())
+    return enumerate((record for batch in batches for record in batch.to_pylist()), start=1)
 
 
 def _json(path: Path) -> Iterable[tuple[int, dict[str, Any]]]:
@@ -106,91 +127,3 @@ def _json(path: Path) -> Iterable[tuple[int, dict[str, Any]]]:
     if not all(isinstance(record, dict) for record in records):
         raise ValueError(f"{path} must be an array of JSON objects.")
     return enumerate(records, start=1)
-
-
-def _delimited(path: Path, columns: Columns, optional: Columns, quoted: bool) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD))
-    with open_text(path, newline="") as file:
-        lines = list(file)
-    first, delimiter, header = _header(path, lines, columns)
-    found = _match(header, {**columns, **optional})
-    for index in found.values():
-        if header.count(header[index]) > 1:
-            raise ValueError(f"{path}, row {first + 1} has the column {header[index]!r} twice.")
-    for number, cells in _cells(path, lines, first + 1, delimiter, len(header), quoted):
-        place = f"{path}, row {number}"
-        if quoted and any(cell.strip() for cell in cells[len(header) :]):
-            raise ValueError(
-                f"{place} has {len(cells)} fields, and the header {len(header)}. "
-                f"Put a text that contains {delimiter!r} in double quotes."
-            )
-        if cells != header:  # Joined files repeat it.
-            values = {field: cells[index] if index < len(cells) else "" for field, index in found.items()}
-            yield Row(place, {field: value.replace("\r\n", "\n") for field, value in values.items()})
-
-
-def _header(path: Path, lines: list[str], columns: Columns) -> tuple[int, str, list[str]]:
-    """The line, the delimiter and the names of the header: the first line that has the wanted columns."""
-    preferred = "\t" if format_of(path) in (".tsv", ".tab") else ","
-    candidates = [
-        (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        for number, line in islice(((n, line) for n, line in enumerate(lines) if line.strip()), HEADER_SEARCH_LINES)
-        for delimiter in dict.fromkeys(chain(preferred, DELIMITERS))
-    ]
-    if not candidates:
-        raise ValueError(f"{path} is empty.")
-    number, delimiter, header = max(candidates, key=lambda c: (len(_match(c[2], columns)), -c[0], len(c[2])))
-    if len(_match(header, columns)) < len(columns):
-        raise _missing(f"{path}, row {number + 1}", header, columns)
-    return number, delimiter, header
-
-
-def _cells(
-    path: Path, lines: list[str], first: int, delimiter: str, width: int, quoted: bool
-) -> list[tuple[int, list[str]]]:
-    """Each row's number, as a spreadsheet shows it, and its cells."""
-
-    def parse(**dialect: Any) -> list[tuple[int, list[str]]]:
-        rows: list[tuple[int, list[str]]] = []
-        try:
-            rows.extend(enumerate(csv.reader(lines[first:], delimiter=delimiter, **dialect), start=first + 1))
-        except csv.Error as error:
-            raise ValueError(f"{path}, row {first + len(rows) + 1} has a stray quotation mark ({error}).") from None
-        return rows
-
-    if delimiter != "\t":
-        return parse(strict=True, skipinitialspace=True)
-    # Spreadsheets quote the fields of a tab-separated file, while data sets leave quotation marks as plain text.
-    plain = parse(quoting=csv.QUOTE_NONE)
-    if not quoted:
-        return plain
-    plain_fits = all(len(cells) == width for _, cells in plain if any(cells))
-    try:
-        unquoted = parse(strict=True)
-    except ValueError:
-        if plain_fits:
-            return plain
-        raise
-    return plain if plain_fits and len(unquoted) != len(plain) and width > 1 else unquoted
-
-
-def write_table(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
-    """Write JSON Lines, JSON, TSV or CSV, by the suffix. Text that a spreadsheet would run gets an apostrophe."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8", newline="") as file:
-        if path.suffix.lower() == ".json":
-            json.dump(records, file, ensure_ascii=False, indent=1)
-        elif path.suffix.lower() in (".jsonl", ".ndjson"):
-            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        else:
-            # Every text is quoted, so that no spreadsheet finds a formula behind a separator of its own locale.
-            delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
-            writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
-            writer.writerow(records[0])
-            writer.writerows(map(_inert, record.values()) for record in records)
-
-
-def _inert(value: Any) -> Any:
-    if isinstance(value, list):
-        value = " ".join(map(str, value))
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

@@ -4,12 +4,14 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+WHOLE_TEXT_KINDS = ("classification", "multi-label", "regression")
+
 
 @dataclass(frozen=True)
 class Task:
     name: str
     kind: str
-    """classification, regression, choice, tagging or answering: the head, and what an example looks like."""
+    """classification, multi-label, regression, choice, tagging or answering: the head, and what an example is."""
     metric: str
     """The score that picks the best checkpoint."""
     layout: str = "table"
@@ -25,6 +27,25 @@ class Task:
     max_length: int = 128
     layer_decay: float = 1.0
     training: dict[str, Any] = field(default_factory=dict)
+    classes: tuple[str, ...] = ()
+    """The user's names for the class ids. This and the next two say how their files are written."""
+    header: bool | None = None
+    label_separator: str | None = None
+
+    @property
+    def has_classes(self) -> bool:
+        return self.kind in ("classification", "multi-label", "tagging")
+
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        """The names that the label's column may have."""
+        if self.layout == "glue":
+            return self.label_column, "label"
+        return _USUAL_LABELS.get(self.kind, ("label",)) if self.label_column == "label" else (self.label_column,)
+
+
+_USUAL_LABELS = {"multi-label": ("label", "labels", "tags"), "tagging": ("label", "ner_tags", "tags", "labels", "tag")}
+_WORDS = (("tokens", "text", "words", "sentence"),)
 
 
 def _recipe(batch: int, per_device: int, learning_rate: float, epochs: float, warmup: float = 0.1) -> dict[str, Any]:
@@ -100,7 +121,7 @@ _ALL = (
     Task(
         "race", "choice", "accuracy", "race", ("ehovy/race", "all"), max_length=512, training=_recipe(32, 2, 2e-5, 4.37)
     ),
-    Task("wnut17", "tagging", "f1", "conll", ("leondz/wnut_17", None), training=_USUAL),
+    Task("wnut17", "tagging", "f1", "conll", ("leondz/wnut_17", None), texts=_WORDS, training=_USUAL),
     Task(
         "imdb",
         "classification",
@@ -112,12 +133,13 @@ _ALL = (
         training=_recipe(32, 8, 2e-5, 5.12, 0.125),
     ),
     Task("classification", "classification", "accuracy", max_length=512, training=_recipe(32, 8, 2e-5, 3)),
+    Task("multi-label", "multi-label", "micro_f1", max_length=512, training=_recipe(32, 8, 2e-5, 3)),
     Task("regression", "regression", "pearson", max_length=512, training=_recipe(32, 8, 2e-5, 3)),
-    Task("token-classification", "tagging", "f1", "conll", max_length=512, training=_USUAL),
+    Task("token-classification", "tagging", "f1", "conll", texts=_WORDS, max_length=512, training=_USUAL),
 )
 TASKS = {task.name: task for task in _ALL}
 ALIASES = {"squad1": "squad", "squad11": "squad", "squadv1": "squad", "squad2": "squad_v2", "squad20": "squad_v2"}
-ALIASES |= {"wnut": "wnut17", "ner": "token-classification"}
+ALIASES |= {"wnut": "wnut17", "ner": "token-classification", "multilabelclassification": "multi-label"}
 
 
 def task_named(name: str) -> Task:

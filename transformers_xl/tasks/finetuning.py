@@ -1,33 +1,27 @@
-"""The `finetune` and `evaluate --task` jobs."""
+"""The `finetune` job."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..reading.files import PathLike
+from ..reading.findings import Example, Reading
 from ..reading.labels import label_names, with_label_ids
-from ..reading.readers import Example
-from ..reading.task_data import TaskData
-from ..runs.life_cycle import run_training, save_run, training_arguments
+from ..reading.task_data import TaskData, check_limit
 from ..runs.loading import check_vocabulary, load_config, load_tokenizer, preset_config
 from ..runs.presets import Preset, preset_named
+from ..runs.run import Run, training_job
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
+from . import holding_out, models
 from .catalogue import Task, task_named
-from .models import (
-    in_saved_order,
-    make_format,
-    model_labels,
-    new_head,
-    read_in_segments,
-    remember,
-    set_labels,
-    trained_format,
-    with_columns,
-)
-from .prediction import write_test_predictions
+from .evaluation import evaluate_task as evaluate_task
+from .overview import say_what_was_labelled, show_first_example
+from .prediction import Inputs, write_test_predictions
 from .runner import score_parts
-from .trainer import TaskTrainer, training_features
+from .targets import fold_scale, standardise
+from .trainer import EarlyStopping, TaskTrainer, balanced_loss, training_features
 
 EVERY_TASK = {
     "per_device_eval_batch_size": 16,
@@ -43,9 +37,16 @@ FROM_SCRATCH = {
 }
 """A tiny preset has nothing to forget, so it learns far faster than a pretrained model may."""
 FROM_SCRATCH_EPOCHS = {"sst2": 1, "mnli": 1, "qqp": 1, "qnli": 1}
+LORA_RATE = 3e-4
+MIN_TO_PICK_BY = 100
+"""A smaller part of the training data says too little about which checkpoint is best."""
+WHERE_DATA_LIES = ("data_dir", "train_file", "validation_file", "test_file", "dataset_name", "dataset_config_name")
 
 
+@training_job(may_change=(*WHERE_DATA_LIES, "max_eval_samples", "early_stopping_patience"))
 def finetune(
+    run: Run,
+    /,
     *,
     task: str,
     output_dir: PathLike,
@@ -56,104 +57,178 @@ def finetune(
     train_file: PathLike | None = None,
     validation_file: PathLike | None = None,
     test_file: PathLike | None = None,
+    dataset_name: str | None = None,
+    dataset_config_name: str | None = None,
+    validation_split: float | None = None,
     text_column: str | None = None,
     text_pair_column: str | None = None,
     label_column: str | None = None,
+    header: bool | None = None,
+    labels: list[str] | None = None,
+    label_separator: str | None = None,
     max_length: int | None = None,
     doc_stride: int | None = None,
     long_documents: bool = False,
     qa_head: str | None = None,
     layer_decay: float | None = None,
+    class_weights: bool = False,
+    early_stopping_patience: int | None = None,
+    lora: bool = False,
+    lora_rank: int = 8,
     max_train_samples: int | None = None,
     max_eval_samples: int | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     overwrite_output_dir: bool = False,
     **arguments: Any,
 ) -> dict[str, Any]:
-    """Fine-tune any model with the matching Auto head, or train a preset from scratch. `arguments` are Trainer's."""
+    """Fine-tune any model with the matching Auto head, or train a preset from scratch.
+
+    Args:
+        task: classification, multi-label, regression, token-classification, or a benchmark: cola, sst2, mrpc, stsb,
+            qqp, mnli, qnli, rte, wnli, squad, squad_v2, race, wnut17, imdb.
+        output_dir: Where to write the model.
+        model: A model folder or Hub id.
+        preset: Start from scratch instead, as with xlnet-tiny or transfo-xl-tiny.
+        tokenizer: A saved tokenizer. For Transformer-XL, word, char or byte builds one.
+        data_dir: A benchmark in its own layout, in place of the Hub's.
+        train_file: The training data.
+        validation_file: Held-out data. It picks the best checkpoint, and is scored after training.
+        test_file: Data to predict for after training.
+        dataset_name: A Hub data set, in place of the files.
+        dataset_config_name: Its configuration.
+        validation_split: The share to hold out, if nothing else is. By default 0.1.
+        text_column: The text's or words' column, by name or number from 1.
+        text_pair_column: The column with a second text.
+        label_column: The column with the label or the tags.
+        header: Whether there is a header, if columns go by number.
+        labels: All classes, in the order of their ids. They name a file's class ids.
+        label_separator: What parts the labels in a cell. By default a comma, semicolon or bar.
+        max_length: Tokens in an input, a window or a segment.
+        doc_stride: Tokens that neighbouring windows share.
+        long_documents: Read whole texts, in segments, with memory.
+        qa_head: beam (the authors') or simple.
+        layer_decay: Each layer learns at this times the rate of the one above.
+        class_weights: Weigh rare classes as much as common ones.
+        early_stopping_patience: Stop after this many evaluations without a better score.
+        lora: Train only the head and LoRA adapters. They are merged into the saved model.
+        lora_rank: The rank of the adapters.
+        max_train_samples: Train on only the first N examples.
+        max_eval_samples: Validate on only the first N examples.
+        config_overrides: Changes to the config, as in n_layer=4,dropout=0.2.
+        overwrite_output_dir: Replace an earlier run in the output folder.
+        arguments: Any of `TrainingArguments`.
+    """
     if (preset is None) == (model is None):
         raise ValueError("Pass either --model, to fine-tune one, or --preset, to start from scratch.")
-    recipe = preset_named(preset) if preset else None
-    job = with_columns(task_named(task), text_column, text_pair_column, label_column)
-    data = _data(job, data_dir, train=train_file, validation=validation_file, test=test_file)
-    examples = data.parts("train", max_train_samples)[""]
-    held_out = data.parts("validation", max_eval_samples, required=False)
-    tests = data.parts("test") if arguments.get("do_predict") or test_file else {}
-    defaults = _defaults(job, from_scratch=recipe is not None) | (_checkpointing(job, arguments) if held_out else {})
-    trainer_arguments = training_arguments(output_dir, overwrite_output_dir, defaults, arguments)
+    if lora and preset:
+        raise ValueError("--lora adapts a trained model, so it needs --model and not --preset.")
+    recipe = run.recipe(lambda: preset_named(preset) if preset else None)
+    columns = (text_column, text_pair_column, label_column)
+    job = models.with_columns(task_named(task), *columns, header=header, labels=labels, separator=label_separator)
+    files = {"train": train_file, "validation": validation_file, "test": test_file}
+    data = TaskData(job, data_dir, files, dataset_name, dataset_config_name)
+    # A run goes on as it began, and one of the first release began without a split or a scale.
+    began = models.remembered(load_config(run.checkpoint)) if run.checkpoint else None
+    share = validation_split if began is None else began.get("validation_split", 0.0)
+    whole, training, validation, share = _splits(data, share, max_train_samples, max_eval_samples)
 
-    names = label_names(job, examples if job.labels or not max_train_samples else data.parts("train")[""])
-    vocabulary = _tokenizer(tokenizer or model, recipe, examples)
-    if recipe:
-        config = preset_config(recipe, vocabulary, config_overrides)
-    else:
-        config = load_config(str(model), config_overrides)
-    check_vocabulary(config, vocabulary)
-    names = in_saved_order(names, config)
-    set_labels(config, job, names)
-    examples = with_label_ids(job, examples, names)
-    held_out = {part: with_label_ids(job, rows, names) for part, rows in held_out.items()}
-
+    defaults = _defaults(job, from_scratch=recipe is not None) | ({"learning_rate": LORA_RATE} if lora else {})
+    if validation:
+        is_telling = not share or len(validation[""].examples) >= MIN_TO_PICK_BY or bool(early_stopping_patience)
+        defaults |= _checkpointing(job, arguments, is_telling)
+    trainer_arguments = run.training_arguments(defaults)
+    if early_stopping_patience is not None:
+        if not validation or trainer_arguments.eval_strategy == "no":
+            raise ValueError("--early-stopping-patience needs validation data, and evaluations during training.")
+        if trainer_arguments.metric_for_best_model is None:
+            trainer_arguments.metric_for_best_model, trainer_arguments.greater_is_better = job.metric, True
+    run.check_data("training data", _content([training]))
+    run.check_data(
+        "validation data", _content(validation.values()), may_change=not trainer_arguments.load_best_model_at_end
+    )
+    vocabulary = run.tokenizer(lambda: _tokenizer(tokenizer or model, recipe, training.examples))
     length = job.max_length if max_length is None else max_length
-    if long_documents:
-        read_in_segments(config, job, length)
-    remember(config, job, length, doc_stride)
-    form = make_format(job, new_head(job, config, model, qa_head), vocabulary, length, doc_stride)
+
+    def new_config() -> Any:
+        own = (
+            preset_config(recipe, vocabulary, config_overrides) if recipe else load_config(str(model), config_overrides)
+        )
+        models.set_labels(own, job, models.in_saved_order(job, label_names(job, whole), own))
+        if long_documents:
+            models.read_in_segments(own, job, length)
+        models.remember(own, job, max_length=length, doc_stride=doc_stride, validation_split=share)
+        return own
+
+    config = run.config(new_config, config_overrides)
+    check_vocabulary(config, vocabulary)
+    names = models.saved_names(config)
+    examples = with_label_ids(job, training, names)
+    held_out = {part: with_label_ids(job, reading, names) for part, reading in validation.items()}
+    sources = data.sources("test") if arguments.get("do_predict") or test_file else {}
+    tests = {part: Inputs(job, source, names) for part, source in sources.items()}
+
+    start = model if lora else run.checkpoint or model  # A checkpoint of adapters lacks the model under them.
+    form = models.make_format(job, models.new_head(job, config, start, qa_head), vocabulary, length, doc_stride)
+    if job.name == "regression" and start == model:
+        standardise(form, examples)
+    say_what_was_labelled("Training data", training, examples, form)
+    for part, rows in held_out.items():
+        say_what_was_labelled("Validation data", validation[part], rows, form)
+    show_first_example(form, examples)
     features, cut = training_features(form, examples)
-    decay = (1.0 if recipe else job.layer_decay) if layer_decay is None else layer_decay
+    smoothing = trainer_arguments.label_smoothing_factor
     trainer = TaskTrainer(
-        form, trainer_arguments, train_dataset=features, eval_dataset=held_out or None, layer_decay=decay
+        form,
+        trainer_arguments,
+        layer_decay=(1.0 if recipe else job.layer_decay) if layer_decay is None else layer_decay,
+        model=(trained := models.with_adapters(form.model, lora_rank) if lora else form.model),
+        train_dataset=features,
+        eval_dataset=held_out or None,
+        compute_loss_func=balanced_loss(form, examples, smoothing) if class_weights else None,
+        callbacks=[] if early_stopping_patience is None else [EarlyStopping(early_stopping_patience)],
     )
 
-    results = run_training(trainer) | {"train_examples": len(examples), "train_truncated": cut}
+    results = run.train(trainer) | {"train_examples": len(examples), "train_truncated": cut}
+    results |= {"train_skipped": whole.total("skipped"), "train_mended": whole.total("mended")}
+    results |= {"skipped": sum(reading.total("skipped") for reading in validation.values())}
+    if lora:
+        trainer.model = trained.merge_and_unload()
+    fold_scale(form.model)
     batch_size = trainer_arguments.per_device_eval_batch_size
     scores = score_parts(form, held_out, batch_size, calibrate=True)
     if tests:
-        results["predictions"] = write_test_predictions(form, tests, batch_size, Path(output_dir, "predictions"))
-    return save_run(
+        results["predictions"] = write_test_predictions(form, tests, batch_size, run.staging / "predictions")
+    return run.finish(
         trainer,
         results,
         scores,
         f"{'Trained from scratch' if recipe else 'Fine-tuned'} on {job.name}.",
         base_model=model and str(model),
-        dataset=job.hub[0] if job.hub and not data.files else None,
-        dataset_name=Path(validation_file).name if validation_file else job.name,
+        dataset=dataset_name or (job.hub[0] if job.hub and not any(files.values()) else None),
+        dataset_name=Path(validation_file).name if validation_file else dataset_name or job.name,
     )
 
 
-def evaluate_task(
-    model: PathLike,
-    task: str,
-    *,
-    data_dir: PathLike | None = None,
-    file: PathLike | None = None,
-    split: str = "validation",
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    label_column: str | None = None,
-    max_length: int | None = None,
-    doc_stride: int | None = None,
-    long_documents: bool | None = None,
-    max_eval_samples: int | None = None,
-    batch_size: int = 16,
-) -> dict[str, Any]:
-    """A fine-tuned model's official metrics on a task's split, or on a file."""
-    config = load_config(model)
-    job = with_columns(task_named(task), text_column, text_pair_column, label_column, config)
-    if job.layout == "glue" and split == "test":
-        raise ValueError("GLUE's test labels are secret. `predict` writes the file to submit.")
-    parts = _data(job, data_dir, **{split: file}).parts(split, max_eval_samples)
-    form = trained_format(model, config, job, max_length, doc_stride, long_documents)
-    names = model_labels(config, job)
-    if job.kind == "classification":
-        set_labels(form.model.config, job, names)
-    return score_parts(form, {part: with_label_ids(job, rows, names) for part, rows in parts.items()}, batch_size)
+def _splits(
+    data: TaskData, share: float | None, max_training: int | None, max_validation: int | None
+) -> tuple[Reading, Reading, dict[str, Reading], float]:
+    """All training data, what is trained on, the parts to validate on, and the share that was held out for those."""
+    check_limit(max_training)
+    validation = data.read("validation", max_validation, required=False)
+    if validation and share:
+        raise ValueError(f"There is validation data in {validation[''].source}, so leave --validation-split out.")
+    whole = data.read("train", max_training if validation and data.task.labels else None)[""]
+    if share is None:
+        share = holding_out.DEFAULT_SHARE * (not validation and len(whole.examples) >= holding_out.MIN_EXAMPLES)
+    kept, held = holding_out.hold_out(data.task, whole.examples, share) if share else (whole.examples, [])
+    if held:
+        source = f"{len(held):,} examples held out of {whole.source}"
+        validation = {"": Reading(source, held[:max_validation], classes=whole.classes)}
+    return whole, replace(whole, examples=kept[:max_training]), validation, share * bool(held)
 
 
-def _data(task: Task, data_dir: PathLike | None, **files: PathLike | None) -> TaskData:
-    return TaskData(
-        task, Path(data_dir) if data_dir else None, {split: Path(file) for split, file in files.items() if file}
-    )
+def _content(readings: Iterable[Reading]) -> Iterator[Example]:
+    return ({**example, "place": None} for reading in readings for example in reading.examples)
 
 
 def _defaults(task: Task, from_scratch: bool) -> dict[str, Any]:
@@ -163,7 +238,7 @@ def _defaults(task: Task, from_scratch: bool) -> dict[str, Any]:
     return defaults
 
 
-def _checkpointing(task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
+def _checkpointing(task: Task, given: Mapping[str, Any], is_telling: bool) -> dict[str, Any]:
     """Evaluate at every checkpoint and end with the best, unless the user's schedule leaves some unevaluated."""
     defaults: dict[str, Any] = {"eval_strategy": "epoch"}
     schedule = {name: value for name, value in given.items() if name.startswith(("eval_s", "save_s"))}
@@ -175,7 +250,7 @@ def _checkpointing(task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
     in_step = schedule.get("eval_steps") == schedule.get("save_steps") and all(
         schedule.get(name) in (None, strategy) for name in ("eval_strategy", "save_strategy")
     )
-    picks_best = in_step and task.name != "imdb"  # IMDB has only its test set to pick by.
+    picks_best = in_step and is_telling and task.name != "imdb"  # IMDB has only its test set to pick by.
     if picks_best or given.get("load_best_model_at_end"):
         defaults |= {"load_best_model_at_end": True, "metric_for_best_model": task.metric}
     return defaults

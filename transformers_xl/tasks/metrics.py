@@ -3,7 +3,7 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import datasets
@@ -17,9 +17,13 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class _LocalMetric(evaluate.Metric):  # type: ignore[misc]
-    """Computes in memory."""
-
     def __init__(self, config_name: str | None = None, **options: Any) -> None:
+        """Computes in memory.
+
+        Args:
+            config_name: The task, for a metric that serves several.
+            options: Those of `evaluate.Metric`.
+        """
         super().__init__(config_name, **{"keep_in_memory": True, **options})
 
     def _types(self) -> tuple[Any, Any]:
@@ -32,7 +36,12 @@ class _LocalMetric(evaluate.Metric):  # type: ignore[misc]
 
 
 class GlueMetric(_LocalMetric):
-    """The metrics of the GLUE task `config_name`. Any other name gets accuracy, and `classification` macro F1 too."""
+    """The metrics of the GLUE task `config_name`. Any other name gets accuracy, and `classification` macro F1 too.
+
+    Args:
+        config_name: A GLUE task, `classification` or `regression`.
+        options: Those of `evaluate.Metric`.
+    """
 
     def _types(self) -> tuple[Any, Any]:
         kind = "float64" if self.config_name in ("stsb", "regression") else "int64"
@@ -77,8 +86,48 @@ def _ranks(values: NDArray[Any]) -> NDArray[Any]:
     return ranks
 
 
+def class_report(found: Set[tuple[Any, ...]], true: Set[tuple[Any, ...]], names: Sequence[str]) -> list[dict[str, Any]]:
+    """Each class's scores. An item is its class's name, and then whatever says where it is."""
+    right, predicted, support = (Counter(item[0] for item in items) for items in (found & true, found, true))
+    return [
+        {
+            "label": name,
+            "precision": right[name] / max(predicted[name], 1),
+            "recall": right[name] / max(support[name], 1),
+            "f1": _f1(right[name], predicted[name], support[name]),
+            "support": support[name],
+        }
+        for name in names
+    ]
+
+
+def confusion_matrix(predicted: Sequence[int], true: Sequence[int], classes: int) -> list[list[int]]:
+    """A row for each true class, and a column for each predicted one."""
+    counts = Counter(zip(true, predicted, strict=True))
+    return [[counts[row, column] for column in range(classes)] for row in range(classes)]
+
+
+def multi_label_scores(
+    predicted: Sequence[Sequence[str]], true: Sequence[Sequence[str]], names: Sequence[str]
+) -> dict[str, Any]:
+    """`accuracy` is the share of rows whose labels are all right."""
+    found, wanted = ({(name, row) for row, own in enumerate(rows) for name in own} for rows in (predicted, true))
+    report = class_report(found, wanted, names)
+    return {
+        "micro_f1": _f1(len(found & wanted), len(found), len(wanted)),
+        "macro_f1": float(np.mean([row["f1"] for row in report])),
+        "accuracy": 1 - len({row for _, row in found ^ wanted}) / len(true),
+        "per_class": report,
+    }
+
+
 class EntityMetric(_LocalMetric):
-    """Precision, recall and F1 of whole entities, counted from BIO tags as CoNLL's script counts them."""
+    """Precision, recall and F1 of whole entities, counted from BIO tags as CoNLL's script counts them.
+
+    Args:
+        config_name: Not used.
+        options: Those of `evaluate.Metric`.
+    """
 
     def _types(self) -> tuple[Any, Any]:
         return List(Value("string")), List(Value("string"))
@@ -104,11 +153,11 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     is_open = False
     for position, tag in enumerate(tags):
         prefix, kind = tag.split("-", 1) if tag[1:2] == "-" else ("B", tag)
-        if is_open and prefix in "IEL" and found[-1][0] == kind:
+        if is_open and prefix in "IMEL" and found[-1][0] == kind:
             found[-1] = (kind, found[-1][1], position + 1)
         elif tag != "O":
             found.append((kind, position, position + 1))
-        is_open = tag != "O" and prefix in "BI"
+        is_open = tag != "O" and prefix in "BIM"
     return found
 
 
@@ -118,6 +167,10 @@ class SquadMetric(_LocalMetric):
     A prediction has `id`, `prediction_text` and `no_answer_probability`, which may be any score that rises with the
     chance of "no answer". Above `no_answer_threshold` it counts as empty. If some questions have no answer, the best
     threshold is searched for as well.
+
+    Args:
+        config_name: Not used.
+        options: Those of `evaluate.Metric`.
     """
 
     def _types(self) -> tuple[Any, Any]:
@@ -132,7 +185,13 @@ class SquadMetric(_LocalMetric):
         }
 
     def add_batch(self, *, predictions: Any = None, references: Any = None, **others: Any) -> None:
-        """`no_answer_probability` may be left out, as in SQuAD 1.1's format."""
+        """`no_answer_probability` may be left out, as in SQuAD 1.1's format.
+
+        Args:
+            predictions: Each with `id` and `prediction_text`.
+            references: Each with `id` and `answers`.
+            others: Passed on to `evaluate.Metric`.
+        """
         complete = [{"no_answer_probability": 0.0, **prediction} for prediction in predictions]
         super().add_batch(predictions=complete, references=references, **others)
 

@@ -1,5 +1,7 @@
 """Fitting a model and its config to a task."""
 
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,26 +9,35 @@ from typing import Any
 
 from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
 from ..runs.loading import load_tokenizer, load_trained
-from .answering import AnsweringFormat
-from .catalogue import TASKS, Task
-from .formats import ChoiceFormat, ClassificationFormat, TaggingFormat, TaskFormat
+from .catalogue import TASKS, WHOLE_TEXT_KINDS, Task
+from .formats.answering import AnsweringFormat
+from .formats.base import TaskFormat
+from .formats.tagging import TaggingFormat
+from .formats.texts import ChoiceFormat, ClassificationFormat, MultiLabelFormat, RegressionFormat
 
+logger = logging.getLogger(__name__)
 FORMATS: dict[str, type[TaskFormat]] = {
     "classification": ClassificationFormat,
-    "regression": ClassificationFormat,
+    "multi-label": MultiLabelFormat,
+    "regression": RegressionFormat,
     "choice": ChoiceFormat,
     "tagging": TaggingFormat,
     "answering": AnsweringFormat,
+}
+PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "multi-label": "multi_label_classification",
+    "regression": "regression",
 }
 QA_HEADS = {"beam": XLNetForQuestionAnswering, "simple": XLNetForQuestionAnsweringSimple}
 TASK_BY_HEAD = {"QuestionAnswering": "squad", "MultipleChoice": "race", "TokenClassification": "token-classification"}
 MIN_LENGTH = 8
 
 
-def remember(config: Any, task: Task, max_length: int, doc_stride: int | None) -> None:
+def remember(config: Any, task: Task, **settings: Any) -> None:
     """Store how a new fine-tuning reads its inputs, in place of what an earlier one left."""
-    inputs = {"max_length": max_length, "doc_stride": doc_stride, "texts": task.texts}
-    config.finetuning = {"task": task.name, **inputs, "label_column": task.label_column}
+    columns = {name: getattr(task, name) for name in ("texts", "label_column", "classes", "label_separator")}
+    config.finetuning = {"task": task.name, **settings, **columns}
     vars(config).pop("no_answer_threshold", None)
 
 
@@ -39,28 +50,78 @@ def task_of(config: Any) -> Task:
     """The task that a model was fine-tuned on, or else the one that its head suits."""
     architecture = (config.architectures or [""])[0]
     by_head = [name for part, name in TASK_BY_HEAD.items() if part in architecture]
-    name = by_head[0] if by_head else "regression" if config.num_labels == 1 else "classification"
+    by_problem = "multi-label" if config.problem_type == PROBLEM_TYPES["multi-label"] else "classification"
+    name = by_head[0] if by_head else "regression" if config.num_labels == 1 else by_problem
     return TASKS[remembered(config).get("task", name)]
 
 
-def with_columns(task: Task, text: str | None, text_pair: str | None, label: str | None, config: Any = None) -> Task:
-    """A task with the user's column names, else those that the model was fine-tuned with, else the usual ones."""
+def with_columns(
+    task: Task,
+    text: str | None,
+    text_pair: str | None,
+    label: str | None,
+    config: Any = None,
+    *,
+    header: bool | None = None,
+    labels: Sequence[str] | None = None,
+    separator: str | None = None,
+) -> Task:
+    """A task that reads files as the user says, else as the model was fine-tuned to, else in the usual way."""
     stored = remembered(config) if remembered(config).get("task") == task.name else {}
+    usual = [[*task.texts[0] * (task.kind == "tagging"), "text"], ["text_pair"]]
     texts = [
-        tuple(dict.fromkeys([*names, usual]))
-        for names, usual in zip(stored.get("texts", task.texts), ("text", "text_pair"), strict=False)
+        tuple(dict.fromkeys([*own, *more])) for own, more in zip(stored.get("texts", task.texts), usual, strict=False)
     ]
-    texts[0] = (text,) if text else texts[0]
-    texts[1:] = [(text_pair,)] if text_pair else texts[1:]
-    return replace(task, texts=tuple(texts), label_column=label or stored.get("label_column", task.label_column))
+    texts[0] = (str(text),) if text not in (None, "") else texts[0]
+    texts[1:] = [(str(text_pair),)] if text_pair not in (None, "") else texts[1:]
+    return replace(
+        task,
+        texts=tuple(texts),
+        label_column=str(label) if label not in (None, "") else stored.get("label_column", task.label_column),
+        classes=_listed_classes(task, labels) if labels else tuple(stored.get("classes", ())),
+        header=header,
+        label_separator=separator or stored.get("label_separator"),
+    )
 
 
-def in_saved_order(names: list[str], config: Any) -> list[str]:
+def _listed_classes(task: Task, labels: Sequence[str]) -> tuple[str, ...]:
+    """One word may list them all, with commas."""
+    words = [labels] if isinstance(labels, str) else labels
+    names = tuple(str(name).strip() for name in (words[0].split(",") if len(words) == 1 else words))
+    if not task.has_classes:
+        raise ValueError(f"--labels names classes, and the task {task.name} has none.")
+    if len(set(names)) < max(len(names), 2) or not all(names):
+        raise ValueError(f"--labels needs two or more different names, not {list(names)}.")
+    if task.labels and set(names) != set(task.labels):
+        raise ValueError(f"--labels must be those of the task {task.name}, in any order: {', '.join(task.labels)}.")
+    return names
+
+
+def saved_names(config: Any) -> list[str]:
+    return [str(config.id2label[index]) for index in range(config.num_labels)]
+
+
+def in_saved_order(task: Task, names: list[str], config: Any) -> list[str]:
     """If a saved head has these classes in any order, it is kept, and so must keep its meaning."""
-    saved = [str(name).casefold() for _, name in sorted(config.id2label.items())]
-    if sorted(saved) != sorted(name.casefold() for name in names):
-        return names
+    saved = [name.casefold() for name in saved_names(config)]
+    if len(saved) == len(task.labels) and not task.classes:
+        return _benchmark_names(saved, task.labels)[0]
+    if sorted(saved) != sorted(name.casefold() for name in names) or len(set(saved)) < len(saved):
+        return names if sorted(saved_names(config)) != sorted(names) else saved_names(config)
     return sorted(names, key=lambda name: saved.index(name.casefold()))
+
+
+def _benchmark_names(saved: Sequence[str], labels: Sequence[str]) -> tuple[list[str], bool]:
+    """The benchmark's label for each output, and whether names settle that. The others take the Hub's order."""
+
+    def alike(*pair: str) -> bool:
+        short, long = sorted((re.sub(r"[\W_]", "", name.casefold()) for name in pair), key=len)
+        return len(short) >= 3 and long.startswith(short)
+
+    found = [next((label for label in labels if alike(name, label)), None) for name in saved]
+    found = [label if found.count(label) == 1 else None for label in found]
+    others = (label for label in labels if label not in found)
+    return [label or next(others) for label in found], found.count(None) <= 1
 
 
 def set_labels(config: Any, task: Task, names: Sequence[str]) -> None:
@@ -70,25 +131,29 @@ def set_labels(config: Any, task: Task, names: Sequence[str]) -> None:
     config.problem_type = None
     config.id2label = dict(enumerate(names or [task.label_column]))
     config.label2id = {name: index for index, name in config.id2label.items()}
-    config.problem_type = {"classification": "single_label_classification", "regression": "regression"}.get(task.kind)
+    config.problem_type = PROBLEM_TYPES.get(task.kind)
 
 
 def model_labels(config: Any, task: Task) -> list[str]:
-    """The names of a trained model's outputs. A benchmark's are matched by name if they can be, else by position."""
-    names = [str(config.id2label[index]) for index in range(config.num_labels)]
-    expected = 1 if task.kind == "regression" else len(task.labels)
-    if (expected and len(names) != expected) or (task.kind == "classification" and len(names) < 2):
-        raise ValueError(
-            f"The model has {len(names)} outputs, and the task {task.name} needs {expected or '2 or more'}."
-        )
+    """The names of a trained model's outputs: its own, or else the user's, the benchmark's, or their ids."""
+    names = saved_names(config)
+    has_ids = all(name in (f"LABEL_{index}", str(index)) for index, name in enumerate(names))
+    listed = task.classes if has_ids or task.labels else ()
+    expected = 1 if task.kind == "regression" else len(task.labels or listed)
+    if (expected and len(names) != expected) or (task.has_classes and len(names) < 2):
+        asker = "--labels" if listed else f"the task {task.name}"
+        raise ValueError(f"The model has {len(names)} outputs, and {asker} needs {expected or '2 or more'}.")
     if task.labels:
-        folded = [name.casefold() for name in names]
-        return folded if set(folded) == set(task.labels) else list(task.labels)
-    return [str(index) if name == f"LABEL_{index}" else name for index, name in enumerate(names)]
+        matched, is_sure = _benchmark_names(names, task.labels)
+        if not (is_sure or listed):
+            message = "The model's outputs are not named after the labels of %s, so they are taken for %s. %s"
+            logger.warning(message, task.name, ", ".join(matched), "--labels gives another order.")
+        return matched if is_sure or not listed else list(listed)
+    return list(listed) or [str(index) if has_ids else name for index, name in enumerate(names)]
 
 
 def read_in_segments(config: Any, task: Task, length: int) -> None:
-    if task.kind not in ("classification", "regression") or not hasattr(config, "segment_len"):
+    if task.kind not in WHOLE_TEXT_KINDS or not hasattr(config, "segment_len"):
         raise ValueError("--long-documents is for classification and regression with XLNet or Transformer-XL.")
     config.segment_len = length
 
@@ -119,13 +184,31 @@ def new_head(task: Task, config: Any, model_name: str | Path | None, qa_head: st
     return model
 
 
+def with_adapters(model: Any, rank: int) -> Any:
+    """PEFT's wrapper, which trains the head and a LoRA adapter on each other linear layer. It changes `model` too."""
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError as error:
+        raise ImportError(f"--lora needs PEFT: pip install 'transformers-xl[peft]' ({error}).") from error
+    heads = [
+        name
+        for name, part in model.named_children()
+        if part is not model.base_model and any(True for _ in part.parameters())
+    ]
+    return get_peft_model(
+        model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", modules_to_save=heads)
+    )
+
+
 def make_format(task: Task, model: Any, tokenizer: Any, max_length: int, doc_stride: int | None) -> TaskFormat:
     if max_length < MIN_LENGTH:
         raise ValueError(f"The maximum length must be at least {MIN_LENGTH}, not {max_length}.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
-    options = {"doc_stride": doc_stride} if task.kind == "answering" and doc_stride is not None else {}
-    return FORMATS[task.kind](task, model, tokenizer, min(max_length, tokenizer.model_max_length), **options)
+    stride = TaskFormat.doc_stride if doc_stride is None else doc_stride
+    if stride < 0:
+        raise ValueError(f"doc_stride must be at least 0, not {stride}.")
+    return FORMATS[task.kind](task, model, tokenizer, min(max_length, tokenizer.model_max_length), stride)
 
 
 def trained_format(
@@ -135,6 +218,7 @@ def trained_format(
     max_length: int | None,
     doc_stride: int | None,
     long_documents: bool | None,
+    int8: bool,
 ) -> TaskFormat:
     """Load a fine-tuned model, to read its inputs as it did in training unless told otherwise."""
     stored = remembered(config)
@@ -143,6 +227,6 @@ def trained_format(
         read_in_segments(config, task, max_length)
     elif long_documents is False and hasattr(config, "segment_len"):
         config.segment_len = None
-    model = load_trained(FORMATS[task.kind].auto_class, name, config)
+    model = load_trained(FORMATS[task.kind].auto_class, name, config, int8=int8)
     doc_stride = stored.get("doc_stride") if doc_stride is None else doc_stride
     return make_format(task, model, load_tokenizer(name), max_length, doc_stride)

@@ -12,8 +12,9 @@ from accelerate.utils import gather_object, send_to_device
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from ..reading.readers import Example
-from .formats import Feature, Outputs, TaskFormat
+from ..reading.findings import Example
+from .catalogue import WHOLE_TEXT_KINDS
+from .formats.base import Feature, Outputs, TaskFormat
 
 logger = logging.getLogger(__name__)
 PREDICTION_CHUNK = 4096
@@ -25,9 +26,13 @@ def feature_length(feature: Feature) -> int:
     return max(map(len, ids)) if isinstance(ids[0], list) else len(ids)
 
 
+def is_cut(features: Sequence[Feature]) -> bool:
+    return any(feature["cut"] for feature in features)
+
+
 def warn_if_cut(cut: int, total: int, form: TaskFormat) -> None:
     if cut:
-        advice = " --long-documents reads them whole." if form.task.kind in ("classification", "regression") else ""
+        advice = " --long-documents reads them whole." * (form.task.kind in WHOLE_TEXT_KINDS)
         logger.warning("%d of %d examples were cut to fit %d tokens.%s", cut, total, form.max_length, advice)
 
 
@@ -78,10 +83,10 @@ def predict_examples(form: TaskFormat, examples: Sequence[Example], batch_size: 
             for example, features in zip(chunk, by_example, strict=True):
                 own = [next(outputs) for _ in features]
                 losses = [float(output["loss"]) for output in own if "loss" in output]
-                results.append((form.decode(example, features, own), features[0]["cut"], losses))
+                results.append((form.decode(example, features, own), is_cut(features), losses))
     form.model.train(was_training)
     results = gather_object(results)
-    rows, cuts, losses_by_example = zip(*results, strict=True)
+    rows, cuts, losses_by_example = zip(*results, strict=True) if results else ((), (), ())
     losses = [loss for own_losses in losses_by_example for loss in own_losses]
     return Predictions(list(rows), sum(cuts), float(np.mean(losses)) if losses else None)
 

@@ -1,22 +1,26 @@
-"""Training on a task: its features, their order, and a learning rate for each layer."""
+"""Training on a task: its features and their order, a rate for each layer, class weights, and when to stop."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import datasets
 import torch
+from torch.nn import functional as F
 from tqdm.auto import tqdm
+from transformers import TrainerCallback
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from ..reading.readers import Example
+from ..modeling.checks import IGNORE_INDEX
+from ..reading.findings import Example
 from ..runs.checkpoints import ResumingTrainer
-from .formats import TaskFormat
-from .runner import feature_length, score_parts, warn_if_cut
+from .formats.base import TaskFormat
+from .overview import class_counts
+from .runner import feature_length, is_cut, score_parts, warn_if_cut
 
 ENCODING_BATCH = 1000
-NOT_FOR_TRAINING = ("starts", "stops", "first_tokens")
+NOT_FOR_TRAINING = ("starts", "stops", "tagged")
 _LAYER = re.compile(r"\.(?:layer|layers|h|block)\.(\d+)\.")
 
 
@@ -25,7 +29,7 @@ def training_features(form: TaskFormat, examples: Sequence[Example]) -> tuple[An
     tables, cut = [], 0
     for first in tqdm(range(0, len(examples), ENCODING_BATCH), "Tokenizing", leave=False, disable=None):
         by_example = form.encode(examples[first : first + ENCODING_BATCH])
-        cut += sum(features[0]["cut"] for features in by_example)
+        cut += sum(map(is_cut, by_example))
         rows = [
             {name: value for name, value in feature.items() if name not in NOT_FOR_TRAINING}
             | {"length": feature_length(feature)}
@@ -54,13 +58,53 @@ class _LengthGroupedSampler(torch.utils.data.Sampler[int]):
         yield from (get_length_grouped_indices(self.lengths, self.batch_size, generator=generator))
 
 
+def balanced_loss(form: TaskFormat, examples: Sequence[Example], smoothing: float) -> Callable[..., torch.Tensor]:
+    """A loss in which every class weighs the same. With several labels, each one's presence weighs as its absence."""
+    if not form.task.has_classes:
+        raise ValueError(f"--class-weights needs classes, and the task {form.task.name} has none.")
+    counted = class_counts(examples)
+    counts = torch.tensor([counted[index] for index in range(len(form.names))])
+    is_multi_label = form.task.kind == "multi-label"
+    share = (len(examples) - counts).clamp(min=1) if is_multi_label else counts.sum() / len(counted)
+    weights = torch.where(counts > 0, share / counts, 1.0)
+
+    def loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any = None) -> torch.Tensor:
+        logits, own = outputs["logits"].float(), weights.to(labels.device)
+        if is_multi_label:
+            total = F.binary_cross_entropy_with_logits(logits, labels, pos_weight=own, reduction="sum")
+        else:
+            logits, labels = logits.flatten(0, -2), labels.flatten()
+            total = F.cross_entropy(logits, labels, own, reduction="sum", label_smoothing=smoothing)
+        return total / ((labels != IGNORE_INDEX).sum() if num_items_in_batch is None else num_items_in_batch)
+
+    return loss
+
+
+class EarlyStopping(TrainerCallback):
+    """Stops once the best evaluation lies `patience` back. It counts in the run's log, which a resume restores."""
+
+    def __init__(self, patience: int) -> None:
+        if patience < 1:
+            raise ValueError(f"--early-stopping-patience must be at least 1, not {patience}.")
+        self.patience = patience
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        name = "eval_" + args.metric_for_best_model.removeprefix("eval_")
+        scores = [entry[name] * (1 if args.greater_is_better else -1) for entry in state.log_history if name in entry]
+        if scores and len(scores) - 1 - scores.index(max(scores)) >= self.patience:
+            control.should_training_stop = True
+
+    on_train_begin = on_evaluate
+
+
 class TaskTrainer(ResumingTrainer):
     """A Trainer with layer-wise learning rates, whose `eval_dataset` is a task's examples by part."""
 
     def __init__(self, form: TaskFormat, args: Any, layer_decay: float = 1.0, **kwargs: Any) -> None:
         if not 0 < layer_decay <= 1:
             raise ValueError(f"layer_decay must lie above 0 and at most at 1, not {layer_decay}.")
-        super().__init__(form.model, args, data_collator=form.collate, processing_class=form.tokenizer, **kwargs)
+        kwargs.setdefault("model", form.model)  # With adapters, it is PEFT's wrapper.
+        super().__init__(args=args, data_collator=form.collate, processing_class=form.tokenizer, **kwargs)
         self.form, self.layer_decay = form, layer_decay
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
@@ -68,9 +112,8 @@ class TaskTrainer(ResumingTrainer):
             return super()._get_train_sampler(train_dataset)
         features: Any = self.train_dataset
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return _LengthGroupedSampler(
-            features["length"][:], self.args.train_batch_size * self.args.gradient_accumulation_steps, seed
-        )
+        batch_size = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
+        return _LengthGroupedSampler(features["length"][:], batch_size, seed)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """Each layer learns at `layer_decay` times the rate of the one above it, as the paper describes."""
@@ -92,7 +135,9 @@ class TaskTrainer(ResumingTrainer):
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         with self.accelerator.autocast():
             scores = score_parts(self.form, eval_dataset or self.eval_dataset, self.args.per_device_eval_batch_size)  # type: ignore[arg-type]
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
+        metrics = {
+            f"{metric_key_prefix}_{name}": value for name, value in scores.items() if not isinstance(value, list)
+        }
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics

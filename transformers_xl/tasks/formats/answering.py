@@ -10,9 +10,9 @@ import transformers
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ..reading.readers import Example
-from .formats import Feature, Outputs, TaskFormat
-from .metrics import SquadMetric
+from ...reading.findings import Example
+from ..metrics import SquadMetric
+from .base import Feature, Outputs, Prediction, TaskFormat
 
 MAX_QUESTION_TOKENS = 64
 MAX_ANSWER_TOKENS = 64
@@ -27,7 +27,6 @@ class AnsweringFormat(TaskFormat):
     A long passage is read in windows that overlap by `doc_stride` tokens, so nothing of it is cut.
     """
 
-    doc_stride: int = 128
     max_answer_length: int = MAX_ANSWER_TOKENS
     auto_class = transformers.AutoModelForQuestionAnswering
 
@@ -40,10 +39,8 @@ class AnsweringFormat(TaskFormat):
     def encode(self, examples: Sequence[Example]) -> list[list[Feature]]:
         longest = min(MAX_QUESTION_TOKENS, self.max_length // 4)
         room = self.max_length - longest - self.tokenizer.num_special_tokens_to_add(pair=True)
-        if room < 2 or self.doc_stride < 0:
-            raise ValueError(
-                f"max_length {self.max_length} and doc_stride {self.doc_stride} leave no room for a passage."
-            )
+        if room < 2:
+            raise ValueError(f"max_length {self.max_length} leaves no room for a passage.")
         questions = [example["question"].strip() for example in examples]
         shortened = [self._shortened(question, longest) for question in questions]
         passages = [example["context"] for example in examples]
@@ -89,10 +86,19 @@ class AnsweringFormat(TaskFormat):
         ]
         return answers or [no_answer(1.0)], min(doubts, default=0.0)
 
-    def decode(self, example: Example, features: Sequence[Feature], outputs: Sequence[Outputs]) -> dict[str, Any]:
+    def decode(self, example: Example, features: Sequence[Feature], outputs: Sequence[Outputs]) -> Prediction:
         (best, *_), doubt = self.candidates(example, features, outputs)
         chosen = no_answer(float((1 + np.tanh(doubt / 2)) / 2)) if doubt > self.threshold else best
         return {**chosen, "best_span": best["answer"], "no_answer_score": doubt}
+
+    def blank(self, example: Example) -> Prediction | None:
+        has_both = example["question"].strip() and example["context"].strip()
+        return None if has_both else dict.fromkeys(["answer", "start", "end", "score", "no_answer_score"])
+
+    def show(self, feature: Feature) -> tuple[list[str], str]:
+        tokens = self._tokens(feature["input_ids"])
+        answer = " ".join(tokens[feature["start_positions"] : feature["end_positions"] + 1])
+        return tokens, "no answer in this window" if feature["is_impossible"] else answer
 
     def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         predicted = [
@@ -128,13 +134,9 @@ def _window(row: Any, passage_side: int, cls_token_id: int | None) -> Feature:
 def _gold(window: Feature, example: Example) -> Feature:
     """The first answer's tokens. A window that does not hold all of it points at `<cls>`."""
     unanswerable = {"start_positions": window["cls_index"], "end_positions": window["cls_index"], "is_impossible": 1.0}
-    if not example["answers"]["text"]:
+    if not example["answers"]["text"] or example["answers"]["answer_start"][0] < 0:
         return unanswerable
     text, start = example["answers"]["text"][0], example["answers"]["answer_start"][0]
-    if example["context"][start : start + len(text)] != text:
-        raise ValueError(
-            f"{example.get('place', 'An example')}: the answer {text!r} is not at character {start} of its passage."
-        )
     start, stop = _trimmed(example["context"], start, start + len(text))
     starts, stops = np.array(window["starts"]), np.array(window["stops"])
     inside, passage = np.flatnonzero((stops > start) & (starts < stop)), np.flatnonzero(starts >= 0)

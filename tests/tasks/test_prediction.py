@@ -1,0 +1,164 @@
+"""Predictions that can be joined to their input, and entities in raw text."""
+
+import csv
+import datetime
+import json
+
+import pyarrow
+import pytest
+import torch
+from helpers import ROOT, hub_model, saved_with_tokenizer, shared
+from pyarrow import parquet
+from transformers import AutoModelForTokenClassification, AutoTokenizer, pipeline
+
+import transformers_xl as xl
+from transformers_xl.reading import writing
+from transformers_xl.reading.task_data import TaskData
+from transformers_xl.tasks import prediction
+from transformers_xl.tasks.catalogue import TASKS
+from transformers_xl.tasks.formats.tagging import TaggingFormat
+from transformers_xl.tasks.formats.texts import ClassificationFormat
+
+TICKETS = ROOT / "tests/reading/cases/tickets.csv"
+
+
+def saved(cls, folder, names):
+    return saved_with_tokenizer(cls, folder, n_layer=1, id2label=dict(enumerate(names)))
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    return saved(xl.XLNetForSequenceClassification, tmp_path_factory.mktemp("classifier"), ["-1", "-2"])
+
+
+@pytest.fixture(scope="module")
+def tagger(tmp_path_factory):
+    return saved(xl.XLNetForTokenClassification, tmp_path_factory.mktemp("tagger"), ["O", "B-ORG", "I-ORG"])
+
+
+def test_every_row_comes_back_with_its_columns_in_every_format(classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(prediction, "PREDICTION_CHUNK", 1)
+    monkeypatch.setattr(writing, "CHUNK", 1)
+    report = xl.predict(classifier, TICKETS, all_scores=True)
+    rows = report["predictions"]
+    assert [row["id"] for row in rows] == ["101", "102", "103"] and report["without_text"] == 1
+    assert list(rows[0]) == ["id", "opened", "text", "label", "score", "scores"] and rows[1]["label"] is None
+    assert rows[2]["scores"][rows[2]["label"]] == rows[2]["score"] and sum(rows[2]["scores"].values()) == pytest.approx(
+        1
+    )
+    for name in ("p.csv", "p.json", "p.jsonl", "p.parquet"):
+        xl.predict(classifier, TICKETS, all_scores=True, output_file=tmp_path / name)
+    assert (
+        parquet.read_table(tmp_path / "p.parquet").to_pylist() == json.loads((tmp_path / "p.json").read_text()) == rows
+    )
+    assert list(map(json.loads, (tmp_path / "p.jsonl").read_text().splitlines())) == rows
+    cells = list(csv.DictReader((tmp_path / "p.csv").read_text().splitlines()))
+    assert [row["label"] for row in cells] == [row["label"] or "" for row in rows]
+    assert float(cells[0]["scores.-1"]) == rows[0]["scores"]["-1"] and len(list(tmp_path.iterdir())) == 4
+    with pytest.raises(ValueError, match="p.xlsx cannot be written.*parquet"):
+        xl.predict(classifier, TICKETS, output_file=tmp_path / "p.xlsx")
+
+
+def test_no_column_is_lost(classifier, tmp_path):
+    records = [{"id": 1, "body": "flour", "label": "gold", "text": "other"}, {"id": "b", "=late": [1]}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    xl.predict(classifier, tmp_path / "a.jsonl", text_column="body", output_file=tmp_path / "p.parquet")
+    first, second = parquet.read_table(tmp_path / "p.parquet").to_pylist()
+    assert (first["input_label"], first["input_text"], first["text"], first["body"]) == (
+        "gold",
+        "other",
+        *["flour"] * 2,
+    )
+    assert (second["id"], second["=late"], second["label"]) == ("b", [1], None)
+    xl.predict(classifier, tmp_path / "a.jsonl", text_column="body", output_file=tmp_path / "p.csv")
+    assert '"\'=late"' in (tmp_path / "p.csv").read_text()
+    parquet.write_table(pyarrow.table({"day": [datetime.date(2024, 3, 1)], "text": ["coal"]}), tmp_path / "a.parquet")
+    assert xl.predict(classifier, tmp_path / "a.parquet")["predictions"][0]["day"] == "2024-03-01"
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    (tmp_path / "p.jsonl").write_text("old")
+    with pytest.raises(ZeroDivisionError):
+        writing.write_table(tmp_path / "p.jsonl", ({"share": 1 / count} for count in (1, 0)))
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_int8_changes_the_scores_slightly(classifier):
+    exact, rough = (xl.predict(classifier, TICKETS, int8=on)["predictions"][0]["score"] for on in (False, True))
+    assert exact != rough == pytest.approx(exact, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "task, names, labels, expected",
+    [
+        ("mnli", ["LABEL_0", "LABEL_1", "LABEL_2"], None, ["entailment", "neutral", "contradiction"]),
+        (
+            "mnli",
+            ["LABEL_0", "LABEL_1", "LABEL_2"],
+            ["neutral,contradiction,entailment"],
+            ["neutral", "contradiction", "entailment"],
+        ),
+        ("mnli", ["CONTRADICTION", "NEUTRAL", "ENTAILMENT"], None, ["contradiction", "neutral", "entailment"]),
+        ("rte", ["not entailment", "entailment"], None, ["not_entailment", "entailment"]),
+        ("qnli", ["other", "entailment"], None, ["not_entailment", "entailment"]),
+        ("imdb", ["POSITIVE", "NEGATIVE"], None, ["pos", "neg"]),
+    ],
+)
+def test_a_benchmark_s_labels_go_by_name_or_else_in_the_hub_s_order(task, names, labels, expected, tmp_path):
+    folder = saved(xl.XLNetForSequenceClassification, tmp_path, names)
+    texts = {columns[0]: "the miller sold flour" for columns in TASKS[task].texts}
+    output = pipeline("text-classification", folder)(dict(zip(("text", "text_pair"), texts.values(), strict=False)))
+    right = expected[names.index((output[0] if isinstance(output, list) else output)["label"])]
+    (tmp_path / "a.jsonl").write_text(json.dumps({**texts, "label": right}))
+    assert xl.evaluate_task(folder, task, file=tmp_path / "a.jsonl", labels=labels)["accuracy"] == 1
+
+
+def test_a_long_pair_is_cut_as_the_tokenizer_would_cut_it_in_linear_space():
+    tokenizer = AutoTokenizer.from_pretrained(hub_model("distilbert/distilbert-base-cased-distilled-squad"))
+    texts = [" ".join(map(str, range(start, stop))) for start, stop in ((0, 300), (500, 700))]
+    for pair in (texts, texts[::-1]):
+        (feature,), encoded = ClassificationFormat(TASKS["rte"], None, tokenizer, 16)._tokenize(*zip(pair))
+        whole = tokenizer(*pair, truncation=True, max_length=16)
+        assert feature["input_ids"] == whole.input_ids and feature["cut"]
+        assert 5 * len(encoded.encodings[0].overflowing) < len(whole.encodings[0].overflowing)
+
+
+@pytest.mark.parametrize("length", [8, 13, 40])
+def test_every_word_of_a_long_text_is_trained_on_and_tagged_once(tagger, length):
+    model, tokenizer = AutoModelForTokenClassification.from_pretrained(tagger), AutoTokenizer.from_pretrained(tagger)
+    form = TaggingFormat(TASKS["token-classification"], model, tokenizer, length)
+    words = ["the", "unaccountably" * 9, "miller", "sold", "flour"] * 12
+    example = {"words": words, "labels": [index % 3 for index in range(len(words))]}
+    (windows,) = form.encode([example])
+    assert max(len(window["input_ids"]) for window in windows) <= length
+    assert [label for window in windows for label in window["labels"] if label >= 0] == example["labels"]
+    outputs = [{"logits": torch.eye(3)[torch.tensor(window["labels"]).clamp(min=0)].numpy()} for window in windows]
+    assert form.decode(example, windows, outputs)["tags"] == [form.names[label] for label in example["labels"]]
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [("😀 Acme Flour.", "😀 Acme Flour"), (" ,Acme, Inc., ", "Acme, Inc"), ("the U.S.,", "the U.S."), ("", None)],
+)
+def test_a_stop_that_touches_a_name_is_no_part_of_it(text, expected, tagger, tmp_path):
+    model = AutoModelForTokenClassification.from_pretrained(tagger)
+    model.classifier.bias.data[2] = 100  # Every word continues one name.
+    model.save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(tagger).save_pretrained(tmp_path)
+    (tmp_path / "a.txt").write_text(text + "\nThe end is here\n", encoding="utf-8")
+    row, _ = xl.predict(tmp_path, tmp_path / "a.txt")["predictions"]
+    found = [(entity["label"], entity["text"], text[entity["start"] : entity["end"]]) for entity in row["entities"]]
+    assert found == [("ORG", expected, expected)] * bool(expected)
+
+
+def test_a_trained_tagger_finds_the_entities_that_transformers_pipeline_finds(tmp_path):
+    folder = hub_model("dslim/bert-base-NER")
+    texts = [" ".join(row["words"]) for row in TaskData(TASKS["wnut17"], shared("wnut17")).parts("test", 12)[""]]
+    texts.append("Angela Merkel, who left Berlin, met Tony Blair in Paris.")
+    (tmp_path / "a.txt").write_text("\n".join(texts), encoding="utf-8")
+    ours = [row["entities"] for row in xl.predict(folder, tmp_path / "a.txt")["predictions"]]
+    theirs = pipeline("token-classification", folder, aggregation_strategy="first")(texts)
+    assert [[(e["label"], e["start"], e["end"], e["score"]) for e in row] for row in ours] == [
+        [(e["entity_group"], e["start"], e["end"], pytest.approx(e["score"], abs=1e-4)) for e in row] for row in theirs
+    ]
+    assert [entity["text"] for entity in ours[-1]] == ["Angela Merkel", "Berlin", "Tony Blair", "Paris"]

@@ -1,0 +1,75 @@
+"""The `evaluate --task` job."""
+
+from typing import Any
+
+from ..reading.files import PathLike
+from ..reading.labels import with_label_ids
+from ..reading.task_data import TaskData
+from ..runs.loading import load_config
+from .catalogue import task_named
+from .models import model_labels, set_labels, trained_format, with_columns
+from .overview import say_what_was_labelled
+from .runner import score_parts
+
+
+def evaluate_task(
+    model: PathLike,
+    task: str,
+    *,
+    data_dir: PathLike | None = None,
+    file: PathLike | None = None,
+    dataset_name: str | None = None,
+    dataset_config_name: str | None = None,
+    split: str = "validation",
+    text_column: str | None = None,
+    text_pair_column: str | None = None,
+    label_column: str | None = None,
+    header: bool | None = None,
+    labels: list[str] | None = None,
+    label_separator: str | None = None,
+    max_length: int | None = None,
+    doc_stride: int | None = None,
+    long_documents: bool | None = None,
+    max_eval_samples: int | None = None,
+    batch_size: int = 16,
+    int8: bool = False,
+) -> dict[str, Any]:
+    """A fine-tuned model's official metrics on a task's split, or on a file.
+
+    Columns and lengths that are not given are those that the model was fine-tuned with.
+
+    Args:
+        model: A model folder or Hub id.
+        task: A benchmark, or classification, multi-label, regression or token-classification.
+        data_dir: A benchmark in its own layout, in place of the Hub's.
+        file: The data to score.
+        dataset_name: A Hub data set, in place of a file.
+        dataset_config_name: Its configuration.
+        split: train, validation or test.
+        text_column: The text's or words' column, by name or number from 1.
+        text_pair_column: The column with a second text.
+        label_column: The column with the label or the tags.
+        header: Whether there is a header, if columns go by number.
+        labels: All classes, in the order of their ids. They name a file's or a model's ids.
+        label_separator: What parts the labels in a cell. By default a comma, semicolon or bar.
+        max_length: Tokens in an input, a window or a segment.
+        doc_stride: Tokens that neighbouring windows share.
+        long_documents: Read whole texts, in segments, with memory.
+        max_eval_samples: Use only the first N examples.
+        batch_size: Rows at a time.
+        int8: Multiply in 8-bit integers on the CPU. That is faster, and changes the results slightly.
+    """
+    config = load_config(model)
+    columns = (text_column, text_pair_column, label_column)
+    job = with_columns(task_named(task), *columns, config, header=header, labels=labels, separator=label_separator)
+    if job.layout == "glue" and split == "test":
+        raise ValueError("GLUE's test labels are secret. `predict` writes the file to submit.")
+    readings = TaskData(job, data_dir, {split: file}, dataset_name, dataset_config_name).read(split, max_eval_samples)
+    form = trained_format(model, config, job, max_length, doc_stride, long_documents, int8)
+    names = model_labels(config, job)
+    if job.has_classes:
+        set_labels(form.model.config, job, names)
+    parts = {part: with_label_ids(job, reading, names) for part, reading in readings.items()}
+    for part, examples in parts.items():
+        say_what_was_labelled("Data", readings[part], examples, form)
+    return score_parts(form, parts, batch_size) | {"skipped": sum(own.total("skipped") for own in readings.values())}
