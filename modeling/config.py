@@ -1,17 +1,17 @@
 """What the two configs share."""
 
-from typing import Any
-
 from transformers import PreTrainedConfig
 
-NO_LENGTH_LIMIT = 2**20
+from .privacy import PrivatePushes
+
+MAX_POSITIONS = 2**20 - 1
 """Relative positions set no limit. Callers add to this number and pass it to tokenizers, so it must be a usable one.
 
-The tokenizers repeat it, since they ship to the Hub without this folder.
+It lies just below the tokenizers' "no limit", which is how transformers' scripts know to choose a block size.
 """
 
 
-class RecurrentConfig(PreTrainedConfig):
+class RecurrentConfig(PrivatePushes, PreTrainedConfig):
     keys_to_ignore_at_inference = ["mems", "cache", "losses"]
     attribute_map = {
         "n_token": "vocab_size",
@@ -22,18 +22,29 @@ class RecurrentConfig(PreTrainedConfig):
 
     @property
     def max_position_embeddings(self) -> int:
-        return NO_LENGTH_LIMIT
+        return MAX_POSITIONS
 
     @max_position_embeddings.setter
     def max_position_embeddings(self, value: int) -> None:
         """Code that sets a length on any config has nothing to change here."""
+
+    @property
+    def output_attentions(self) -> bool:
+        return bool(self._output_attentions)
+
+    @output_attentions.setter
+    def output_attentions(self, value: bool) -> None:
+        self._output_attentions = value
+
+    def validate_output_attentions(self) -> None:
+        """It goes with any `attn_implementation`: a call that returns the weights takes the naive core."""
 
     def _require_positive(self, *names: str) -> None:
         for name in names:
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
 
-    def _require_one_of(self, name: str, *choices: Any) -> None:
+    def _require_one_of(self, name: str, *choices: object) -> None:
         if getattr(self, name) not in choices:
             raise ValueError(f"{name} must be one of {list(choices)}, not {getattr(self, name)!r}.")
 

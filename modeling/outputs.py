@@ -48,6 +48,9 @@ class LanguageModelOutput(LogitsOutput):
         """The name of `logits` in transformers 4."""
         return self.logits
 
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return super().__getitem__("logits" if key == "prediction_scores" else key)
+
 
 @dataclass
 class SpanOutput(ModelOutput):

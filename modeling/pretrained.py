@@ -1,15 +1,30 @@
 """What the classes of both models share towards transformers."""
 
+import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
+from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers import initialization as init
+
+from .config import RecurrentConfig
+from .privacy import PrivatePushes
+from .remote_code import IS_REMOTE_CODE
 
 ATTENTION_IMPLEMENTATIONS = ["eager", "sdpa", "triton"]
+CREATED_EMPTY = re.compile(
+    r"(r_[wrs]_bias|seg_embed|mask_emb|summary_bias|cluster_weight|cluster_bias|(emb|out)_projs\.\d+)$"
+)
+"""The models' own parameters outside PyTorch's layers."""
 
 
-class RecurrentPreTrainedModel(PreTrainedModel):
-    """What all classes of both models tell transformers."""
+class RecurrentPreTrainedModel(PrivatePushes, PreTrainedModel):
+    """What all classes of both models tell transformers.
+
+    A user's own module starts as its `reset_parameters` or, without one, its constructor leaves it. Loading runs no
+    constructor's arithmetic, so there a parameter that neither the checkpoint nor `reset_parameters` sets is drawn.
+    """
 
     base_model_prefix = "transformer"
     supports_gradient_checkpointing = True
@@ -19,28 +34,60 @@ class RecurrentPreTrainedModel(PreTrainedModel):
     before_push: ClassVar[Callable[[PreTrainedModel, str, dict[str, Any]], None] | None] = None
     """Set by the package, since model cards are no part of the remote code."""
 
-    if TYPE_CHECKING:  # transformers leaves these without annotations.
+    def post_init(self) -> None:
+        """Initialise and tie the weights. A subclass calls this at the end of its constructor."""
+        for prefix, module in self.named_modules():
+            if not hasattr(module, "reset_parameters"):
+                for name, parameter in module.named_parameters(prefix, recurse=False):
+                    if not (parameter.is_meta or CREATED_EMPTY.search(name)):
+                        vars(parameter)["_is_hf_initialized"] = True
+        super().post_init()
 
-        def post_init(self) -> None: ...
-        def _init_weights(self, module: Any) -> None: ...
-
-    @classmethod
-    def _can_set_attn_implementation(cls) -> bool:
-        return True  # transformers would search the source for its own attention interface.
-
-    def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
-        if requested_attention is not None and requested_attention not in ATTENTION_IMPLEMENTATIONS:
+    def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> Any:
+        if requested_attention is None:  # A stock config that said "sdpa" would refuse `output_attentions`.
+            return "sdpa" if isinstance(self.config, RecurrentConfig) else None
+        if requested_attention not in ATTENTION_IMPLEMENTATIONS:
             raise ValueError(
                 f'Specified `attn_implementation="{requested_attention}"` is not supported. '
                 f"Use one of {ATTENTION_IMPLEMENTATIONS}."
             )
-        return requested_attention or "sdpa"
+        if requested_attention == "triton" and IS_REMOTE_CODE:
+            raise ValueError("The Triton kernels are not saved with a model. Install and import transformers_xl first.")
+        return requested_attention
 
     def push_to_hub(self, repo_id: str, **options: Any) -> Any:
         """Push as usual. A repository without a model card gets one that says how to load the model."""
         if RecurrentPreTrainedModel.before_push:
             RecurrentPreTrainedModel.before_push(self, repo_id, options)
         return super().push_to_hub(repo_id, **options)
+
+    def _draw(self, weight: Tensor) -> None:
+        init.normal_(weight, std=self.config.initializer_range)
+
+    # Overrides of transformers' private methods. Those for `generate` are in heads/generation.py.
+
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        """transformers would search the source for its own attention interface."""
+        return True
+
+    def _initialize_weights(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """The one call that reaches each module after loading. A pickle's transposed views could not be saved."""
+        for parameter in module.parameters(recurse=False):
+            if type(parameter) is nn.Parameter and not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+        super()._initialize_weights(module, *args, **kwargs)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """transformers knows only some of PyTorch's layers, and leaves the others' missing weights unset."""
+        unset = {name: p for name, p in module.named_parameters(recurse=False) if "_is_hf_initialized" not in vars(p)}
+        reset = getattr(module, "reset_parameters", None)
+        if reset is None:
+            for name, parameter in unset.items():
+                (init.zeros_ if name in ("bias", "cluster_bias") else self._draw)(parameter)
+        elif unset and not isinstance(module, (nn.Linear, nn.Embedding)):
+            reset()
+        super()._init_weights(module)
 
 
 class ConfigField:

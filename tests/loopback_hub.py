@@ -38,6 +38,8 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             request = json.loads(body)
             name = f"{request.get('organization') or 'user'}/{request['name']}"
+            if name not in hub.repositories and (request.get("private") or request.get("visibility") == "private"):
+                hub.private.add(name)
             hub.repositories.setdefault(name, {})
             return self.reply({"url": f"{hub.endpoint}/{name}"})
         name, action = re.fullmatch(r"/api/models/(.+)/(preupload|commit)/.+", path).groups()
@@ -75,7 +77,8 @@ class Handler(BaseHTTPRequestHandler):
                 ]
             )
         if not rest.startswith(("/resolve", "/tree")):
-            return self.reply({"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
+            siblings = [{"rfilename": file} for file in files]
+            return self.reply({"id": name, "sha": commit, "private": name in self.server.private, "siblings": siblings})
         data = files.get(rest.split("/", 3)[-1])
         if data is None:
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
@@ -88,7 +91,7 @@ class Handler(BaseHTTPRequestHandler):
 def loopback_hub():
     """Repositories whose names end in `refused` or `interrupted` fail to commit."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
-        hub.repositories, hub.endpoint = {}, f"http://127.0.0.1:{hub.server_port}"
+        hub.repositories, hub.private, hub.endpoint = {}, set(), f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield hub

@@ -34,6 +34,12 @@ def only_where(counted: Tensor | None, labels: Tensor) -> Tensor:
     return labels.masked_fill(~counted.to(labels.device), IGNORE_INDEX)
 
 
+def token_loss(logits: Tensor, labels: Tensor, real: Tensor | None, num_items_in_batch: Tensor | int | None) -> Tensor:
+    """The mean cross-entropy of logits [B, T, classes] over the `real` tokens that have a label."""
+    labels = only_where(real, labels)
+    return mean_loss(label_losses(logits, labels), labels, num_items_in_batch)
+
+
 def one_per_row(values: Tensor) -> Tensor:
     """Accept [B, 1] for [B]."""
     return values[:, 0] if values.dim() == 2 and values.shape[1] == 1 else values
@@ -67,4 +73,5 @@ def span_loss(start_logits: Tensor, end_logits: Tensor, starts: Tensor, ends: Te
         positions = positions.clamp(min=0).masked_fill(ignored, IGNORE_INDEX)
         return mean_loss(label_losses(logits, positions, name), positions)
 
-    return (loss("start_positions", start_logits, starts) + loss("end_positions", end_logits, ends)) / 2
+    start_loss = loss("start_positions", start_logits, starts)
+    return (start_loss + loss("end_positions", end_logits, ends).to(start_loss.device)) / 2

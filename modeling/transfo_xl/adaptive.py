@@ -4,6 +4,8 @@ The vocabulary is sorted by frequency and cut into clusters. Rare clusters get n
 scores a cluster's words only after choosing the cluster.
 """
 
+from typing import Any, NoReturn, Self, cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -39,6 +41,20 @@ class Projections(nn.ParameterList):
         return linear(rows, self[index] if to_model else self[index].T)
 
 
+class _NoSingleTable(Tensor):
+    """The shape, dtype and device of a table that does not exist. A copy of the clusters would swallow any write."""
+
+    def __new__(cls, shape: tuple[int, int], like: Tensor) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> NoReturn:  # type: ignore[override]
+        raise TypeError("An adaptive embedding has a table for each cluster. Call it, or use its `emb_layers`.")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<the clusters of an adaptive embedding, together {list(self.shape)}>"
+
+
 class AdaptiveEmbedding(nn.Module):
     def __init__(self, config: TransfoXLConfig) -> None:
         super().__init__()
@@ -55,14 +71,21 @@ class AdaptiveEmbedding(nn.Module):
     def embedding_dim(self) -> int:
         return self.config.d_model
 
+    @property
+    def weight(self) -> Tensor:
+        """The table, if there is just one. Scripts read the size of the vocabulary from its shape."""
+        first = cast(nn.Embedding, self.emb_layers[0]).weight
+        return first if len(self.emb_layers) == 1 else _NoSingleTable((self.num_embeddings, self.embedding_dim), first)
+
     def forward(self, input_ids: Tensor) -> Tensor:
         """[B, T] -> [B, T, C]"""
         if len(self.emb_layers) == 1:
             embedded = self._look_up(0, input_ids)
         else:
             # Every table embeds every token. That costs less than a layer's projection, and needs no dynamic shape.
-            embedded = self._look_up(0, input_ids.clamp(max=self.config.clusters[0].stop - 1))
-            for index, ids in enumerate(self.config.clusters[1:], start=1):
+            first, *others = (ids for ids in self.config.clusters if ids)
+            embedded = self._look_up(0, input_ids.clamp(max=len(first) - 1))
+            for index, ids in enumerate(others, start=1):
                 candidate = self._look_up(index, (input_ids - ids.start).clamp(0, len(ids) - 1))
                 embedded = torch.where((input_ids >= ids.start)[..., None], candidate, embedded)
         scaled: Tensor = embedded * self.config.d_model**0.5
@@ -86,6 +109,20 @@ class AdaptiveSoftmax(nn.Module):
             self.cluster_bias = nn.Parameter(torch.empty(tails))
         self.out_layers = nn.ModuleList(nn.Linear(width, rows) for rows, width in shapes)
         self.out_projs = Projections(config, [config.d_embed // config.div_val**index for index in range(tails + 1)])
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(
+                "An adaptive softmax has no single `weight`, so a trainer that multiplies by the output layer itself, "
+                "as TRL's do, would optimise the wrong loss. Use transformers' Trainer or MemoryTrainer, or a model "
+                "with cutoffs=[], div_val=1 and d_embed=d_model."
+            )
+        return super().__getattr__(name)
+
+    def log_prob(self, hidden: Tensor) -> Tensor:
+        """The log-probabilities [..., V] of all words, given `hidden` [..., C]."""
+        log_probs: Tensor = self(hidden, None, hidden)[1]
+        return log_probs
 
     def forward(
         self, hidden: Tensor, targets: Tensor | None, scored: Tensor | None

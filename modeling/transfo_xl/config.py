@@ -1,21 +1,22 @@
 """Transformer-XL's config."""
 
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
 
 from ..config import RecurrentConfig
-from ..remote_code import joined_source
+from ..remote_code import IS_REMOTE_CODE, is_shipped, save_code
 
 WIKITEXT_CUTOFFS = (20_000, 40_000, 200_000)
 REMOTE_MODULE = "modeling_transfo_xl"
-"""It imports everything else. With one entry point, all remote classes come from the same copy of the code."""
 REMOTE_CLASSES = {
     "AutoConfig": "TransfoXLConfig",
     "AutoModel": "TransfoXLModel",
     "AutoModelForCausalLM": "TransfoXLLMHeadModel",
     "AutoModelForSequenceClassification": "TransfoXLForSequenceClassification",
+    "AutoModelForTokenClassification": "TransfoXLForTokenClassification",
 }
 
 
@@ -24,11 +25,25 @@ class TransfoXLConfig(RecurrentConfig):
     """The fields of transformers 4, whose defaults are the WikiText-103 model.
 
     Args:
+        vocab_size: The number of tokens.
         cutoffs: The ids at which the adaptive embedding and softmax start a new cluster; `[]` is a plain softmax.
             By default, WikiText-103's as far as they fit the vocabulary, or none if `adaptive` is false.
+            With `div_val=1` they may lie past the vocabulary, as in transformers 4. The empty clusters then take a
+            share of the probability.
+        d_model: The width of the hidden states.
+        d_embed: The width of the first cluster's embeddings.
+        n_layer: The number of layers.
+        n_head: The number of attention heads.
+        d_head: The width of a head.
+        d_inner: The width inside the feed-forward networks.
+        adaptive: Whether there are `cutoffs` by default.
         div_val: Cluster i has the width `d_embed // div_val**i`.
         tie_projs: For each cluster, whether the softmax shares the embedding's projection. By default all but the
             first do, or none if `proj_share_all_but_first` is false.
+        proj_share_all_but_first: The default of `tie_projs`.
+        tie_word_embeddings: Whether the softmax shares the embedding's tables.
+        attn_type: Only 0, the paper's relative attention.
+        sample_softmax: Only -1 or 0, for none.
         mem_len: How many past positions each layer remembers. 0 keeps nothing.
         clamp_len: If positive, all greater distances are encoded as this one.
         same_length: Every position sees the same number of keys. It has no effect without a memory.
@@ -38,6 +53,8 @@ class TransfoXLConfig(RecurrentConfig):
             the authors' TensorFlow code. Otherwise it sees `mem_len` keys in all.
         zero_init_mems: Without `mems`, attend to `mem_len` zero states, as TensorFlow and transformers 4 do.
             Otherwise start with an empty memory, as the authors' PyTorch code does.
+        dropout: The rate for hidden states.
+        dropatt: The rate for attention weights.
         outer_dropout: The rate for the embeddings, position encodings and last states, if it is not `dropout`.
         variational_dropout: Each `dropout` draws one mask for all positions of a row (Merity et al., 2017).
         word_dropout: In training, the chance that a word is dropped from the embedding for a whole batch.
@@ -45,6 +62,14 @@ class TransfoXLConfig(RecurrentConfig):
         evaluation: The options that `evaluate` uses by default, where they differ from training: `tgt_len`, `mem_len`,
             `clamp_len`, `same_length`, `reset_documents`.
         segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
+        init: The distribution of new weights: `normal` or `uniform`.
+        init_std: The standard deviation of the normal one.
+        init_range: The bound of the uniform one.
+        proj_init_std: The standard deviation of the embedding's and the softmax's new projections.
+        layer_norm_epsilon: What layer normalisation adds to the variance.
+        pad_token_id: The id with which `generate` pads, and before which the classifier's unmasked input ends.
+        bos_token_id: The id from which `generate` starts without a prompt.
+        eos_token_id: The id, or ids, at which it stops.
     """
 
     model_type = "transfo-xl"
@@ -95,12 +120,12 @@ class TransfoXLConfig(RecurrentConfig):
         self.cutoffs = list(self.cutoffs)
         if self.tie_projs is None:
             self.tie_projs = [False] + [self.proj_share_all_but_first] * len(self.cutoffs)
-        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
+        super().__post_init__(**kwargs)
 
     @property
     def clusters(self) -> list[range]:
         """The ids in each cluster."""
-        edges = [0, *(self.cutoffs or []), self.vocab_size]
+        edges = [0, *(min(cutoff, self.vocab_size) for cutoff in self.cutoffs or []), self.vocab_size]
         return [range(start, stop) for start, stop in zip(edges, edges[1:], strict=False)]
 
     def validate_architecture(self) -> None:
@@ -113,23 +138,25 @@ class TransfoXLConfig(RecurrentConfig):
             raise ValueError(f"Only attn_type 0, the paper's relative attention, is supported, not {self.attn_type}.")
         if self.sample_softmax > 0:
             raise ValueError("A sampled softmax (sample_softmax > 0) is not supported. Use cutoffs instead.")
-        if not all(self.clusters):
+        cutoffs = [0, *(self.cutoffs or [])]
+        if cutoffs != sorted(set(cutoffs)) or (self.div_val > 1 and cutoffs[-1] > self.vocab_size):
             raise ValueError(f"cutoffs must rise, between 0 and vocab_size {self.vocab_size}, but are {self.cutoffs}.")
         if self.d_embed < self.div_val ** (len(self.clusters) - 1):
             raise ValueError(f"div_val {self.div_val} leaves the last cluster no width out of d_embed {self.d_embed}.")
 
-    def save_pretrained(self, save_directory: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str | PathLike[str], *args: Any, **options: Any) -> None:
         """Save with the code that `trust_remote_code=True` needs where this package is not installed."""
+        # Entries for our classes name the files of the folder that this config came from. A subclass's entries stay.
+        entries = getattr(self, "auto_map", None) or {}
+        entries = {auto: to for auto, to in entries.items() if str(to).split(".")[-1] not in REMOTE_CLASSES.values()}
         if self.model_type == TransfoXLConfig.model_type:
-            ours = {auto: f"{REMOTE_MODULE}.{name}" for auto, name in REMOTE_CLASSES.items()}
-            self.auto_map = {**ours, **getattr(self, "auto_map", {})}
-            here = Path(__file__)
-            entry = here if here.stem == REMOTE_MODULE else here.with_name("heads.py")
-            Path(save_directory).mkdir(parents=True, exist_ok=True)
-            Path(save_directory, f"{REMOTE_MODULE}.py").write_text(joined_source(entry), encoding="utf-8")
-        super().save_pretrained(save_directory, push_to_hub, **kwargs)
+            entry = Path(__file__) if IS_REMOTE_CODE else Path(__file__).with_name("heads.py")
+            module = save_code(entry, Path(save_directory), REMOTE_MODULE).stem
+            entries = {auto: f"{module}.{name}" for auto, name in REMOTE_CLASSES.items()} | entries
+        self.auto_map = entries
+        super().save_pretrained(save_directory, *args, **options)
 
     @classmethod
-    def register_for_auto_class(cls, auto_class: Any = "AutoConfig") -> None:
-        if cls.__module__ != __name__:  # This class always saves its code. A subclass has to ask.
-            super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]
+    def register_for_auto_class(cls, auto_class: str | type = "AutoConfig") -> None:
+        if not is_shipped(cls):  # This class always saves its code. A subclass has to ask.
+            super().register_for_auto_class(auto_class)

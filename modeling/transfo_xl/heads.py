@@ -1,4 +1,4 @@
-"""Transformer-XL's heads. `TransfoXLModel.forward` describes the arguments that they share."""
+"""Transformer-XL's heads."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..checks import IGNORE_INDEX, check_ids, check_shape, check_tokens, padding_mask
+from ..heads.arguments import head_of
 from ..heads.generation import MemoryGenerationMixin, keep_positions
-from ..heads.long_documents import classify_in_segments, needs_segments
-from ..heads.losses import classification_loss, mean_loss, only_where
-from ..outputs import LanguageModelOutput, LogitsOutput, honours_return_dict
+from ..heads.long_documents import classify_in_segments, needs_segments, refuse_in_segments
+from ..heads.losses import classification_loss, mean_loss, only_where, token_loss
+from ..outputs import LanguageModelOutput, LogitsOutput
 from ..padding import last_token
 from .adaptive import AdaptiveSoftmax
 from .config import TransfoXLConfig
@@ -21,8 +22,12 @@ from .pretrained import TransfoXLPreTrainedModel
 LARGE_VOCABULARY = 2**16
 
 
-class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
-    """Transformer-XL as a language model."""
+class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
+    """Transformer-XL as a language model.
+
+    Args:
+        config: A `TransfoXLConfig`.
+    """
 
     accepts_loss_kwargs = True
 
@@ -50,10 +55,14 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
         return self._ties()
 
     def get_output_embeddings(self) -> nn.Module:
-        return self.crit.out_layers[-1]
+        """The linear layer whose softmax is the prediction, if there is such a one, and else the adaptive softmax."""
+        return self.crit if self.config.cutoffs or len(self.crit.out_projs) else self.crit.out_layers[0]
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
-        self.crit.out_layers[-1] = new_embeddings
+        if isinstance(new_embeddings, AdaptiveSoftmax):
+            self.crit = new_embeddings
+        else:
+            self.crit.out_layers[-1] = new_embeddings
 
     def _prepare_attention_mask_for_generation(self, inputs_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         # These vocabularies pad with a real symbol, so only the caller's mask can say what is padding.
@@ -63,7 +72,7 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
         # A model without a memory has nowhere else to keep the text so far.
         return {"logits_to_keep": 1, "mem_len": self.config.mem_len or -1}
 
-    @honours_return_dict
+    @head_of(TransfoXLModel.forward)
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -78,6 +87,7 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
         attention_mask: Tensor | None = None,
         use_cache: bool | None = None,
         mem_len: int | None = None,
+        resets: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
         output_logits: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
@@ -87,29 +97,23 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
 
         Args:
             labels: [B, T] the tokens themselves, or -100. They are shifted here, so T - 1 of them are scored.
+                No position predicts across a reset.
             shift_labels: [B, T] each position's next token, so that none is lost between segments. It is not in the
                 signature, because Trainer reports no loss unless a batch has every argument with "label" in its name.
             logits_to_keep: Return the logits of only this many last positions, or of the given ones.
             output_logits: Whether to return logits. By default yes, except that an adaptive softmax with labels skips
                 them in training, and also in evaluation if it has more than 65,536 words.
+            num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
+            **shifted: Only `shift_labels`.
         """
         shift_labels = shifted.pop("shift_labels", None)
         if shifted:
             raise TypeError(f"{type(self).__name__}.forward() got an unexpected keyword argument {min(shifted)!r}")
-        base = self.transformer(
-            input_ids,
-            mems,
-            head_mask,
-            inputs_embeds,
-            output_attentions,
-            output_hidden_states,
-            return_dict=True,
-            attention_mask=attention_mask,
-            use_cache=use_cache,
-            mem_len=mem_len,
-        )
+        inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
+        options = {"attention_mask": attention_mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
+        base = self.transformer(*inputs, **options, return_dict=True)
         hidden = base.last_hidden_state
-        targets = self._targets(labels, shift_labels, attention_mask, hidden)
+        targets = self._targets(labels, shift_labels, attention_mask, resets, hidden)
         if output_logits is None:
             costly = self.config.cutoffs and (self.training or self.config.vocab_size > LARGE_VOCABULARY)
             output_logits = targets is None or not costly
@@ -121,7 +125,12 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
         return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **base.extras())
 
     def _targets(
-        self, labels: Tensor | None, shift_labels: Tensor | None, attention_mask: Tensor | None, hidden: Tensor
+        self,
+        labels: Tensor | None,
+        shift_labels: Tensor | None,
+        attention_mask: Tensor | None,
+        resets: Tensor | None,
+        hidden: Tensor,
     ) -> Tensor | None:
         """[B, T] what each position predicts. Padding neither predicts nor is predicted."""
         name, targets = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
@@ -133,12 +142,17 @@ class TransfoXLLMHeadModel(TransfoXLPreTrainedModel, MemoryGenerationMixin):
         targets = targets.to(hidden.device, torch.long)
         real = padding_mask(attention_mask, None, *hidden.shape[:2])
         if shift_labels is None:
-            targets = F.pad(only_where(real, targets), (0, 1), value=IGNORE_INDEX)[:, 1:]
+            targets = only_where(real, targets if resets is None else only_where(resets == 0, targets))
+            targets = F.pad(targets, (0, 1), value=IGNORE_INDEX)[:, 1:]
         return only_where(real, targets)
 
 
 class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
-    """Classifies, or regresses on, the last real token."""
+    """Classifies, or regresses on, the last real token.
+
+    Args:
+        config: A `TransfoXLConfig`.
+    """
 
     def __init__(self, config: TransfoXLConfig) -> None:
         super().__init__(config)
@@ -147,7 +161,7 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
         self.score = nn.Linear(config.d_model, self.num_labels, bias=False)
         self.post_init()
 
-    @honours_return_dict
+    @head_of(TransfoXLModel.forward)
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -162,8 +176,13 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
         attention_mask: Tensor | None = None,
         use_cache: bool | None = None,
         mem_len: int | None = None,
+        resets: Tensor | None = None,
     ) -> LogitsOutput:
-        """Without `attention_mask`, a text ends before the first `pad_token_id` that follows a token."""
+        """Without `attention_mask`, a text ends before the first `pad_token_id` that follows a token.
+
+        Args:
+            labels: [B] classes, or [B, num_labels] numbers, as the config's `problem_type` says.
+        """
         batch, length = check_tokens(input_ids, inputs_embeds, self.config)
         mask = text = padding_mask(attention_mask, None, batch, length)
         if text is None and input_ids is not None and self.config.pad_token_id is not None:
@@ -171,24 +190,64 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
             mask = (~is_pad).long().cumsum(dim=1) > 0
             text = mask & ((is_pad & mask).long().cumsum(dim=1) == 0)
         if needs_segments(self.config, length):
-            inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
+            refuse_in_segments(head_mask=head_mask, resets=resets, output_attentions=output_attentions or None)
+            by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
             mem_len = self.config.mem_len if mem_len is None else mem_len
-            return classify_in_segments(self, inputs, text, mems, labels, ending=0, mem_len=mem_len)
+            return classify_in_segments(self, by_token, text, mems, labels, 0, mem_len, output_hidden_states)
         if text is None:
             text = cast(Tensor, inputs_embeds if input_ids is None else input_ids).new_ones(batch, length)
-        base = self.transformer(
-            input_ids,
-            mems,
-            head_mask,
-            inputs_embeds,
-            output_attentions,
-            output_hidden_states,
-            return_dict=True,
-            attention_mask=mask,
-            use_cache=use_cache,
-            mem_len=mem_len,
-            _pooled=last_token(text),
-        )
+        inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
+        options = {"attention_mask": mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
+        base = self.transformer(*inputs, **options, return_dict=True, _pooled=last_token(text))
         logits = self.score(base.last_hidden_state[:, 0])
         loss = None if labels is None else classification_loss(logits, labels, self.config)
+        return LogitsOutput(loss=loss, logits=logits, **base.extras())
+
+
+class TransfoXLForTokenClassification(TransfoXLPreTrainedModel):
+    """Classifies each token, from that token and what lies before it.
+
+    Args:
+        config: A `TransfoXLConfig`.
+    """
+
+    accepts_loss_kwargs = True
+
+    def __init__(self, config: TransfoXLConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels or 0
+        self.transformer = TransfoXLModel(config)
+        self.classifier = nn.Linear(config.d_model, self.num_labels)
+        self.post_init()
+
+    @head_of(TransfoXLModel.forward)
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        mems: Sequence[Tensor] | None = None,
+        head_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        use_cache: bool | None = None,
+        mem_len: int | None = None,
+        resets: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> LogitsOutput:
+        """Score each class at each position.
+
+        Args:
+            labels: [B, T] classes, or -100. Padding is ignored.
+            num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
+        """
+        inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
+        options = {"attention_mask": attention_mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
+        base = self.transformer(*inputs, **options, return_dict=True)
+        logits = self.classifier(base.last_hidden_state)
+        real = padding_mask(attention_mask, None, *logits.shape[:2])
+        loss = None if labels is None else token_loss(logits, labels, real, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **base.extras())

@@ -9,23 +9,44 @@ from ..config import RecurrentConfig
 
 @strict
 class XLNetConfig(RecurrentConfig):
-    """The fields of transformers' XLNet, whose defaults are the large model.
+    """The fields of transformers' XLNet.
+
+    The defaults are those of [xlnet/xlnet-large-cased](https://huggingface.co/xlnet/xlnet-large-cased). transformers
+    reads that link for its own classes' docstrings, and prints errors without it.
 
     Args:
+        vocab_size: The number of tokens.
+        d_model: The width of the hidden states.
+        n_layer: The number of layers.
+        n_head: The number of attention heads.
+        d_inner: The width inside the feed-forward networks.
         d_head: The width of a head, which is free. By default `d_model // n_head`.
         ff_activation: `gelu` is the exact formula. The authors' TensorFlow code has the tanh one.
         attn_type: `bi` for XLNet, `uni` for left-to-right attention.
+        initializer_range: The standard deviation of new weights.
+        layer_norm_eps: What layer normalisation adds to the variance.
+        dropout: The rate for hidden states and attention weights.
         mem_len: How many past positions each layer remembers. None keeps all, and 0 keeps nothing.
         reuse_len: If set, only this many positions from the start of each segment enter the memory.
+        use_mems_eval: Whether a call in evaluation mode returns `mems` by default.
+        use_mems_train: The same in training mode.
         bi_data: The second half of each batch is reversed text.
         clamp_len: If positive, all greater distances are encoded as this one.
         same_length: With `uni`, each position sees as many keys as the memory holds, and itself.
         summary_type: Which real token stands for the sequence: `last`, `first` or `cls_index` (the last), or their
             `mean`, or attention over them (`attn`).
-        start_n_top, end_n_top: The beam widths of `XLNetForQuestionAnswering`.
+        summary_use_proj: Whether the summary goes through a linear layer.
+        summary_activation: The activation after that, or None.
+        summary_last_dropout: The dropout rate of the summary.
+        start_n_top: How many starts `XLNetForQuestionAnswering` keeps.
+        end_n_top: How many ends it keeps for each start.
         soft_answer_start: In training, judge answerability from the expected start state, as the authors' code does
             and as inference must. Otherwise from the state at the true start, as transformers does.
         segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
+        pad_token_id: The id with which `generate` pads.
+        bos_token_id: The id from which it starts without a prompt.
+        eos_token_id: The id, or ids, at which it stops.
+        tie_word_embeddings: Whether the output layer shares the embedding's weights.
     """
 
     model_type = "xlnet"
@@ -62,7 +83,7 @@ class XLNetConfig(RecurrentConfig):
     tie_word_embeddings: bool = True
 
     def __post_init__(self, **kwargs: Any) -> None:
-        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
+        super().__post_init__(**kwargs)
         self._require_positive("n_head")
         if self.d_head is None:
             if self.d_model % self.n_head:

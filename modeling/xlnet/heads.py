@@ -1,13 +1,15 @@
-"""XLNet's classification heads. `XLNetModel.forward` describes the arguments that they share."""
+"""XLNet's classification heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor, nn
 
 from ..checks import check_tokens, padding_mask
-from ..heads.long_documents import classify_in_segments, needs_segments
-from ..heads.losses import classification_loss, label_losses, mean_loss, one_per_row, only_where
-from ..outputs import BaseOutput, LogitsOutput, honours_return_dict
+from ..heads.arguments import head_of
+from ..heads.long_documents import classify_in_segments, needs_segments, refuse_in_segments
+from ..heads.losses import classification_loss, label_losses, mean_loss, one_per_row, token_loss
+from ..outputs import BaseOutput, LogitsOutput
 from .config import XLNetConfig
 from .model import XLNetModel
 from .pooling import SequenceSummary
@@ -15,7 +17,11 @@ from .pretrained import XLNetPreTrainedModel
 
 
 class XLNetForSequenceClassification(XLNetPreTrainedModel):
-    """Classifies, or regresses on, a summary of the real tokens."""
+    """Classifies, or regresses on, a summary of the real tokens.
+
+    Args:
+        config: An `XLNetConfig`.
+    """
 
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__(config)
@@ -25,7 +31,7 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel):
         self.logits_proj = nn.Linear(config.d_model, self.num_labels)
         self.post_init()
 
-    @honours_return_dict
+    @head_of(XLNetModel.forward)
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -44,38 +50,37 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel):
         *,
         use_cache: bool | None = None,
         mem_len: int | None = None,
+        resets: Tensor | None = None,
     ) -> LogitsOutput:
+        """Score each class, or predict each number.
+
+        Args:
+            labels: [B] classes, or [B, num_labels] numbers, as the config's `problem_type` says.
+        """
         batch, length = check_tokens(input_ids, inputs_embeds, self.config)
+        mask = padding_mask(attention_mask, input_mask, batch, length)
         if needs_segments(self.config, length):
-            if perm_mask is not None or target_mapping is not None:
-                raise ValueError("An input longer than segment_len cannot have a perm_mask or a target_mapping.")
-            inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "token_type_ids": token_type_ids}
-            mask = padding_mask(attention_mask, input_mask, batch, length)
+            refuse_in_segments(perm_mask=perm_mask, target_mapping=target_mapping, resets=resets)
+            refuse_in_segments(output_attentions=output_attentions or None)
+            by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "token_type_ids": token_type_ids}
             mem_len = (self.config.mem_len or self.config.segment_len or 0) if mem_len is None else mem_len
-            return classify_in_segments(self, inputs, mask, mems, labels, ending=2, mem_len=mem_len)
-        summary, base = _summarise(
-            self,
-            input_ids,
-            attention_mask,
-            mems,
-            perm_mask,
-            target_mapping,
-            token_type_ids,
-            input_mask,
-            inputs_embeds,
-            use_mems,
-            output_attentions,
-            output_hidden_states,
-            use_cache=use_cache,
-            mem_len=mem_len,
-        )
+            return classify_in_segments(self, by_token, mask, mems, labels, 2, mem_len, output_hidden_states)
+        text = input_ids, mask, mems, perm_mask, target_mapping, token_type_ids, None, inputs_embeds
+        switches = use_mems, output_attentions, output_hidden_states
+        read = partial(self.transformer, *text, *switches, use_cache=use_cache, mem_len=mem_len, resets=resets)
+        tokens = inputs_embeds if input_ids is None else input_ids
+        summary, base = _summarise(self, read, tokens, mask, target_mapping is not None)
         logits = self.logits_proj(summary)
         loss = None if labels is None else classification_loss(logits, labels, self.config)
         return LogitsOutput(loss=loss, logits=logits, **base.extras())
 
 
 class XLNetForMultipleChoice(XLNetPreTrainedModel):
-    """Scores each choice by its summary. The inputs have an axis for the choices after the batch."""
+    """Scores each choice by its summary. The inputs have an axis for the choices after the batch.
+
+    Args:
+        config: An `XLNetConfig`.
+    """
 
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__(config)
@@ -84,7 +89,7 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel):
         self.logits_proj = nn.Linear(config.d_model, 1)
         self.post_init()
 
-    @honours_return_dict
+    @head_of(XLNetModel.forward)
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -104,6 +109,12 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel):
         use_cache: bool | None = None,
         mem_len: int | None = None,
     ) -> LogitsOutput:
+        """Score each choice. Each input has the axis of the choices after B.
+
+        Args:
+            labels: [B] the right choice.
+        """
+
         def flat(tensor: Tensor | None, dims: int) -> Tensor | None:
             return tensor.flatten(0, 1) if tensor is not None and tensor.dim() > dims else tensor
 
@@ -112,29 +123,24 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel):
             raise ValueError(
                 "Pass input_ids [batch, choices, length] or inputs_embeds [batch, choices, length, width]."
             )
-        summary, base = _summarise(
-            self,
-            flat(input_ids, 2),
-            flat(attention_mask, 2),
-            mems,
-            flat(perm_mask, 3),
-            flat(target_mapping, 3),
-            flat(token_type_ids, 2),
-            flat(input_mask, 2),
-            flat(inputs_embeds, 3),
-            use_mems,
-            output_attentions,
-            output_hidden_states,
-            use_cache=use_cache,
-            mem_len=mem_len,
-        )
+        input_ids, attention_mask, input_mask = flat(input_ids, 2), flat(attention_mask, 2), flat(input_mask, 2)
+        perm_mask, target_mapping, inputs_embeds = flat(perm_mask, 3), flat(target_mapping, 3), flat(inputs_embeds, 3)
+        mask = padding_mask(attention_mask, input_mask, *check_tokens(input_ids, inputs_embeds, self.config))
+        text = input_ids, mask, mems, perm_mask, target_mapping, flat(token_type_ids, 2), None, inputs_embeds
+        switches = use_mems, output_attentions, output_hidden_states
+        read = partial(self.transformer, *text, *switches, use_cache=use_cache, mem_len=mem_len)
+        summary, base = _summarise(self, read, tokens.flatten(0, 1), mask, target_mapping is not None)
         logits = self.logits_proj(summary).view(tokens.shape[:2])
         loss = None if labels is None else mean_loss(label_losses(logits, one_per_row(labels)), labels)
         return LogitsOutput(loss=loss, logits=logits, **base.extras())
 
 
 class XLNetForTokenClassification(XLNetPreTrainedModel):
-    """Classifies each token."""
+    """Classifies each token.
+
+    Args:
+        config: An `XLNetConfig`.
+    """
 
     accepts_loss_kwargs = True
 
@@ -145,7 +151,7 @@ class XLNetForTokenClassification(XLNetPreTrainedModel):
         self.classifier = nn.Linear(config.d_model, self.num_labels)
         self.post_init()
 
-    @honours_return_dict
+    @head_of(XLNetModel.forward)
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -164,65 +170,35 @@ class XLNetForTokenClassification(XLNetPreTrainedModel):
         *,
         use_cache: bool | None = None,
         mem_len: int | None = None,
+        resets: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
     ) -> LogitsOutput:
-        base = self.transformer(
-            input_ids,
-            attention_mask,
-            mems,
-            perm_mask,
-            target_mapping,
-            token_type_ids,
-            input_mask,
-            inputs_embeds,
-            use_mems,
-            output_attentions,
-            output_hidden_states,
-            return_dict=True,
-            use_cache=use_cache,
-            mem_len=mem_len,
-        )
+        """Score each class at each position.
+
+        Args:
+            labels: [B, T] classes, or -100. Padding is ignored.
+            num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
+        """
+        text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
+        switches = use_mems, output_attentions, output_hidden_states
+        base = self.transformer(*text, *switches, return_dict=True, use_cache=use_cache, mem_len=mem_len, resets=resets)
         logits, loss = self.classifier(base.last_hidden_state), None
         if labels is not None:
-            labels = only_where(padding_mask(attention_mask, input_mask, *base.last_hidden_state.shape[:2]), labels)
-            loss = mean_loss(label_losses(logits, labels), labels, num_items_in_batch)
+            real = padding_mask(attention_mask, input_mask, *logits.shape[:2])
+            loss = token_loss(logits, labels, real, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **base.extras())
 
 
 def _summarise(
     model: XLNetForSequenceClassification | XLNetForMultipleChoice,
-    input_ids: Tensor | None,
-    attention_mask: Tensor | None,
-    mems: Sequence[Tensor] | None,
-    perm_mask: Tensor | None,
-    target_mapping: Tensor | None,
-    token_type_ids: Tensor | None,
-    input_mask: Tensor | None,
-    inputs_embeds: Tensor | None,
-    *switches: bool | None,
-    **options: int | None,
+    read: Callable[..., BaseOutput],
+    tokens: Tensor | None,
+    mask: Tensor | None,
+    has_targets: bool,
 ) -> tuple[Tensor, BaseOutput]:
-    """The summary [B, C]. If it reads a single token, the base model is told which, and computes no other."""
-    batch, length = check_tokens(input_ids, inputs_embeds, model.config)
-    mask = padding_mask(attention_mask, input_mask, batch, length)
-    pooled = None
-    if target_mapping is None:
-        tokens = inputs_embeds if input_ids is None else input_ids
-        assert tokens is not None
-        pooled = model.sequence_summary.position(tokens.new_ones(batch, length) if mask is None else mask)
-    base = model.transformer(
-        input_ids,
-        mask,
-        mems,
-        perm_mask,
-        target_mapping,
-        token_type_ids,
-        None,
-        inputs_embeds,
-        *switches,
-        return_dict=True,
-        _pooled=pooled,
-        **options,
-    )
-    reads_all_tokens = pooled is None and target_mapping is None
-    return model.sequence_summary(base.last_hidden_state, mask if reads_all_tokens else None), base
+    """The summary [B, C]. If it takes a single token, the base model's `read` is told which, and computes no other."""
+    assert tokens is not None
+    real = tokens.new_ones(tokens.shape[:2]) if mask is None else mask
+    pooled = None if has_targets else model.sequence_summary.position(real)
+    base = read(return_dict=True, _pooled=pooled)
+    return model.sequence_summary(base.last_hidden_state, None if has_targets or pooled is not None else mask), base

@@ -1,4 +1,4 @@
-"""XLNet's language-model head. `XLNetModel.forward` describes the arguments that it shares with the others."""
+"""XLNet's language-model head."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import IGNORE_INDEX, padding_mask
+from ..heads.arguments import head_of
 from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.losses import label_losses, mean_loss, only_where
-from ..outputs import LanguageModelOutput, honours_return_dict
+from ..outputs import LanguageModelOutput
 from ..processor import project
 from ..tracing import is_tracing
 from .config import XLNetConfig
@@ -18,11 +19,14 @@ from .model import XLNetModel
 from .pretrained import XLNetPreTrainedModel
 
 
-class XLNetLMHeadModel(XLNetPreTrainedModel, MemoryGenerationMixin):
+class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
     """XLNet as a permutation language model.
 
     It generates in one factorization order: the prompt's tokens see each other, and each new token sees what
     is before it.
+
+    Args:
+        config: An `XLNetConfig`.
     """
 
     _tied_weights_keys = {"lm_loss.weight": "transformer.word_embedding.weight"}
@@ -35,6 +39,8 @@ class XLNetLMHeadModel(XLNetPreTrainedModel, MemoryGenerationMixin):
         self.post_init()
 
     def get_output_embeddings(self) -> nn.Module:
+        if self.training and "forward" in vars(self) and self.config.attn_type == "bi":
+            _warn_of_leak()  # A trainer such as TRL's has replaced `forward`, and is computing a causal loss itself.
         return self.lm_loss
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
@@ -45,7 +51,7 @@ class XLNetLMHeadModel(XLNetPreTrainedModel, MemoryGenerationMixin):
         memory = {"use_mems": True, "mem_len": self.config.mem_len or -1, "reuse_len": 0}
         return {"target_positions": after_input, "bi_data": False, **memory}
 
-    @honours_return_dict
+    @head_of(XLNetModel.forward)
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -69,31 +75,26 @@ class XLNetLMHeadModel(XLNetPreTrainedModel, MemoryGenerationMixin):
         input_q: Tensor | None = None,
         reuse_len: int | None = None,
         bi_data: bool | None = None,
+        resets: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
     ) -> LanguageModelOutput:
-        """Predict the targets. `labels` [B, P] are their tokens, unshifted, or -100."""
-        base = self.transformer(
-            input_ids,
-            attention_mask,
-            mems,
-            perm_mask,
-            target_mapping,
-            token_type_ids,
-            input_mask,
-            inputs_embeds,
-            use_mems,
-            output_attentions,
-            output_hidden_states,
-            return_dict=True,
-            use_cache=use_cache,
-            mem_len=mem_len,
-            target_positions=target_positions,
-            input_q=input_q,
-            reuse_len=reuse_len,
-            bi_data=bi_data,
-        )
+        """Predict the targets, or without any, each position from its content stream.
+
+        Args:
+            labels: [B, P] the targets' tokens, unshifted, or -100.
+            logits_to_keep: Return the logits of only this many last positions, or of the given ones.
+            num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
+        """
+        text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
+        switches = use_mems, output_attentions, output_hidden_states
+        targets = {"target_positions": target_positions, "input_q": input_q}
+        options = {"use_cache": use_cache, "mem_len": mem_len, "reuse_len": reuse_len, "bi_data": bi_data}
+        base = self.transformer(*text, *switches, return_dict=True, **targets, **options, resets=resets)
         logits = project(self.lm_loss, keep_positions(base.last_hidden_state, logits_to_keep))
+        sees_ahead = self.config.attn_type == "bi" and perm_mask is None
         if labels is None:
+            if self.training and sees_ahead and target_positions is None and logits.requires_grad:
+                _warn_of_leak()  # The caller computes the loss.
             return LanguageModelOutput(logits=logits, **base.extras())
         batch, length = cast(Tensor, inputs_embeds if input_ids is None else input_ids).shape[:2]
         if target_mapping is not None:
@@ -104,20 +105,28 @@ class XLNetLMHeadModel(XLNetPreTrainedModel, MemoryGenerationMixin):
             labels = only_where(target_positions >= 0, labels)
         else:
             leaks = (input_q is None or perm_mask is None) and _copies_input(labels, input_ids)
+            leaks = leaks or (sees_ahead and _copies_input(labels, input_ids, shift=1))
             labels = only_where(padding_mask(attention_mask, input_mask, batch, length), labels)
-        if leaks and not is_tracing():
-            warnings.warn(
-                "XLNet can see the tokens that it is asked to predict, so this loss means nothing. Pass a perm_mask "
-                "and a target_mapping for a factorization order, as PermutationCollator does.",
-                stacklevel=2,
-            )
+        if leaks:
+            _warn_of_leak()
         losses = label_losses(logits, labels)
         loss = mean_loss(losses, labels, num_items_in_batch)
         return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **base.extras())
 
 
-def _copies_input(labels: Tensor, input_ids: Tensor | None) -> bool:
+def _warn_of_leak() -> None:
+    if not is_tracing():
+        warnings.warn(
+            "XLNet can see the tokens that it is asked to predict, so this loss means nothing unless they were masked "
+            "out. Pass a perm_mask and a target_mapping for a factorization order, as PermutationCollator does.",
+            stacklevel=3,
+        )
+
+
+def _copies_input(labels: Tensor, input_ids: Tensor | None, shift: int = 0) -> bool:
+    """Whether each label that counts is the input token `shift` positions later."""
     if is_tracing() or input_ids is None or labels.shape != input_ids.shape:
         return False
+    labels, later = labels[:, : labels.shape[1] - shift], input_ids[:, shift:].to(labels.device)
     counted = labels != IGNORE_INDEX
-    return bool(counted.any() and (labels == input_ids)[counted].all())
+    return bool(counted.any() and (labels == later)[counted].all())

@@ -1,4 +1,4 @@
-"""XLNet's question-answering heads. `XLNetModel.forward` describes the arguments that they share."""
+"""XLNet's question-answering heads."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..checks import check_shape, padding_mask
+from ..heads.arguments import head_of
 from ..heads.losses import one_per_row, precise, span_loss
 from ..layers import mark_used
-from ..outputs import BeamSpanOutput, SpanOutput, honours_return_dict
+from ..outputs import BeamSpanOutput, SpanOutput
 from ..padding import last_token, take_positions
 from ..processor import project
 from .config import XLNetConfig
@@ -26,7 +27,11 @@ def _restrict(logits: Tensor, allowed: Tensor | None) -> Tensor:
 
 
 class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel):
-    """Scores starts and ends independently, as BERT does."""
+    """Scores starts and ends independently, as BERT does.
+
+    Args:
+        config: An `XLNetConfig`.
+    """
 
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__(config)
@@ -35,7 +40,7 @@ class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel):
         self.qa_outputs = nn.Linear(config.d_model, 2)
         self.post_init()
 
-    @honours_return_dict
+    @head_of(XLNetModel.forward)
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -56,22 +61,15 @@ class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel):
         use_cache: bool | None = None,
         mem_len: int | None = None,
     ) -> SpanOutput:
-        base = self.transformer(
-            input_ids,
-            attention_mask,
-            mems,
-            perm_mask,
-            target_mapping,
-            token_type_ids,
-            input_mask,
-            inputs_embeds,
-            use_mems,
-            output_attentions,
-            output_hidden_states,
-            return_dict=True,
-            use_cache=use_cache,
-            mem_len=mem_len,
-        )
+        """Score each token as the start and as the end of the answer.
+
+        Args:
+            start_positions: [B] the first token of each answer. A position past the input is ignored.
+            end_positions: [B] its last token.
+        """
+        text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
+        switches = use_mems, output_attentions, output_hidden_states
+        base = self.transformer(*text, *switches, return_dict=True, use_cache=use_cache, mem_len=mem_len)
         start_logits, end_logits = self.qa_outputs(base.last_hidden_state).movedim(-1, 0).contiguous().unbind()
         loss = None
         if start_positions is not None and end_positions is not None:
@@ -118,7 +116,11 @@ class AnswerClass(nn.Module):
 
 
 class XLNetForQuestionAnswering(XLNetPreTrainedModel):
-    """The authors' head: ends are scored given a start, found by beam search, and answerability is classified."""
+    """The authors' head: ends are scored given a start, found by beam search, and answerability is classified.
+
+    Args:
+        config: An `XLNetConfig`.
+    """
 
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__(config)
@@ -129,7 +131,7 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel):
         self.answer_class = AnswerClass(config)
         self.post_init()
 
-    @honours_return_dict
+    @head_of(XLNetModel.forward)
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -156,31 +158,20 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel):
         """Return the loss if positions are given, and the beams unless that is for training.
 
         Args:
+            start_positions: [B] the first token of each answer. A position past the input is ignored.
+            end_positions: [B] its last token.
             is_impossible: [B], 1 if the question has no answer.
             cls_index: [B] the position of `<cls>`, by default the last real token.
             p_mask: [B, T], 1 at tokens that cannot be part of the answer. Padding never can.
         """
-        base = self.transformer(
-            input_ids,
-            attention_mask,
-            mems,
-            perm_mask,
-            target_mapping,
-            token_type_ids,
-            input_mask,
-            inputs_embeds,
-            use_mems,
-            output_attentions,
-            output_hidden_states,
-            return_dict=True,
-            use_cache=use_cache,
-            mem_len=mem_len,
-        )
+        text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
+        switches = use_mems, output_attentions, output_hidden_states
+        base = self.transformer(*text, *switches, return_dict=True, use_cache=use_cache, mem_len=mem_len)
         hidden = base.last_hidden_state
         batch, length = hidden.shape[:2]
         real = padding_mask(attention_mask, input_mask, batch, length)
-        real = hidden.new_ones(batch, length, dtype=torch.bool) if real is None else real
-        allowed = real if p_mask is None else real & (check_shape("p_mask", p_mask, batch, length) == 0)
+        real = hidden.new_ones(batch, length, dtype=torch.bool) if real is None else real.to(hidden.device)
+        allowed = real if p_mask is None else real & (check_shape("p_mask", p_mask, batch, length) == 0).to(real)
         cls_index = last_token(real) if cls_index is None else one_per_row(cls_index)
         cls_state = take_positions(hidden, cls_index[:, None])[:, 0]
 
@@ -197,7 +188,7 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel):
                 start = expected_start if getattr(self.config, "soft_answer_start", False) else true_start[:, 0]
                 no_answer = precise(self.answer_class(start, cls_state))
                 truth = one_per_row(is_impossible).to(no_answer)
-                loss = loss + F.binary_cross_entropy_with_logits(no_answer, truth) / 2
+                loss = loss + F.binary_cross_entropy_with_logits(no_answer, truth).to(loss.device) / 2
             if self.training:
                 return BeamSpanOutput(loss=loss, **base.extras())
 

@@ -1,17 +1,21 @@
 """Padding, precision, training and bad input, for every head of both models."""
 
+import inspect
+import re
 import warnings
 
 import pytest
 import torch
-from helpers import TRANSFO_XL, VOCAB, close, padded, tiny, tokens
+from helpers import TRANSFO_XL, VOCAB, close, padded, randomise, tiny, tokens
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import transformers_xl as xl
+from transformers_xl.modeling.transfo_xl.heads import TransfoXLForTokenClassification
 
 HEADS = [
     xl.TransfoXLLMHeadModel,
     xl.TransfoXLForSequenceClassification,
+    TransfoXLForTokenClassification,
     xl.XLNetLMHeadModel,
     xl.XLNetForSequenceClassification,
     xl.XLNetForTokenClassification,
@@ -132,7 +136,7 @@ def test_inputs_embeds_stand_for_ids(cls):
     close(model(inputs_embeds=model.get_input_embeddings()(inputs.pop("input_ids")), **inputs).loss, expected)
 
 
-@pytest.mark.parametrize("cls", HEADS[:6])
+@pytest.mark.parametrize("cls", HEADS[:7])
 def test_ignored_labels_give_a_finite_loss_and_stay_untouched(cls):
     inputs = labelled(cls, {"input_ids": tokens(2, 7)})
     inputs["labels"] = torch.full_like(inputs["labels"], -100)
@@ -183,6 +187,10 @@ def test_xlnet_warns_when_it_can_see_its_labels():
     model, ids = tiny(xl.XLNetLMHeadModel), tokens(2, 5)
     with pytest.warns(UserWarning, match="perm_mask"):
         model(ids, labels=ids)
+    with pytest.warns(UserWarning, match="perm_mask"):  # A causal collator's labels.
+        model(ids, labels=ids.roll(-1, dims=1))
+    with pytest.warns(UserWarning, match="perm_mask"):  # A trainer with a loss of its own.
+        model.train()(ids)
     embedded, inside, after = model.get_input_embeddings()(ids), torch.full((2, 1), 3), torch.full((2, 1), 5)
     with pytest.warns(UserWarning, match="perm_mask"):
         model(inputs_embeds=embedded, target_positions=inside, labels=ids[:, 3:4])
@@ -229,3 +237,88 @@ def test_downstream_code_can_subclass_and_reach_in():
     model.layer = model.layer[:1]
     first = model.eval()(inputs_embeds=torch.randn(2, 5, 8))
     assert len(model(inputs_embeds=torch.randn(2, 5, 8), mems=first.mems).mems) == 1
+
+
+@each_head
+def test_unset_arguments_are_accepted_and_set_ones_are_not(cls):
+    model, inputs = tiny(cls), labelled(cls, {"input_ids": tokens(2, 7)})
+    close(model(**inputs, head_mask=None, position_ids=None, token_type_ids=None).loss, model(**inputs).loss, 0)
+    with pytest.raises(TypeError, match="position_ids"):
+        model(**inputs, position_ids=torch.arange(7)[None])
+
+
+@each_head
+def test_the_config_switches_attentions_on_after_loading(cls, tmp_path):
+    model, inputs = tiny(cls), labelled(cls, {"input_ids": tokens(2, 7)})
+    expected = model(**inputs, output_attentions=True).attentions
+    model.config.output_attentions = True
+    model.save_pretrained(tmp_path)
+    for switched in (model, cls.from_pretrained(tmp_path, attn_implementation="sdpa")):
+        close(switched(**inputs).attentions, expected)
+
+
+@each_head
+def test_masks_and_labels_follow_the_hidden_states_to_another_device(cls):
+    """The meta device stands in for the second card of a `device_map`."""
+    model = tiny(cls, tie_word_embeddings=False, proj_share_all_but_first=False)
+    for name, part in model.named_children():
+        if name != "transformer":
+            part.to("meta")
+    model.transformer.register_forward_hook(lambda _, __, base: type(base)(base.last_hidden_state.to("meta")))
+    extra = {"p_mask": torch.zeros(2, 7)} if cls is xl.XLNetForQuestionAnswering else {}
+    for inputs in ({"input_ids": tokens(2, 7)}, padded([tokens(7), tokens(3)], "left")):
+        assert model(**labelled(cls, inputs), **extra).loss.is_meta
+
+
+@pytest.mark.parametrize("cls", HEADS[:5])
+def test_a_reset_starts_a_row_afresh(cls):
+    model, ids = tiny(cls, **({"attn_type": "uni"} if "XLNet" in cls.__name__ else {})), tokens(1, 9)
+    logits, alone = model(ids, resets=torch.arange(9)[None] == 4).logits, model(ids[:, 4:]).logits
+    close(logits if logits.dim() == 2 else logits[:, 4:], alone)
+
+
+def test_no_position_predicts_across_a_reset():
+    model, ids, resets = tiny(xl.TransfoXLLMHeadModel), tokens(1, 9), torch.arange(9)[None] == 4
+    first, second = (model(part, labels=part).losses for part in ids.split([4, 5], dim=1))
+    output = model(ids, labels=ids, resets=resets)
+    close(output.losses, torch.cat([first, torch.zeros(1, 1), second], dim=1))
+    close(output.loss, (first.sum() + second.sum()) / 7)
+    assert (model(ids, shift_labels=ids, resets=resets).losses > 0).all()
+
+
+@each_head
+def test_each_argument_is_documented(cls):
+    for documented, names in (
+        (cls.forward, list(inspect.signature(cls.forward).parameters)[1:]),
+        (cls.config_class, inspect.get_annotations(cls.config_class)),
+    ):
+        assert set(names) <= set(re.findall(r"^    \**(\w+): ", inspect.getdoc(documented), re.MULTILINE))
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLModel, xl.XLNetModel])
+def test_a_user_s_own_parameters_never_hold_garbage(cls, tmp_path):
+    class Gate(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.opening = torch.nn.Parameter(torch.full((500,), 2.0))
+
+    class ResetGate(Gate):
+        def reset_parameters(self):
+            torch.nn.init.constant_(self.opening, 3.0)
+
+    class Gated(cls):
+        def __init__(self, config):
+            super().__init__(config)
+            self.gate, self.reset_gate, self.cell = Gate(), ResetGate(), torch.nn.GRUCell(25, 25)
+            self.post_init()
+
+    plain = tiny(cls)
+    plain.save_pretrained(tmp_path / "plain")
+    fresh, loaded = Gated(plain.config), Gated.from_pretrained(tmp_path / "plain")
+    assert (fresh.gate.opening == 2).all() and 0.015 < loaded.gate.opening.std() < 0.025
+    for model in (fresh, loaded):
+        assert (model.reset_gate.opening == 3).all() and 0.1 < model.cell.weight_hh.std() < 0.13
+    assert all(0.005 < p.std() < 0.04 for name, p in fresh.named_parameters() if "r_w_bias" in name)
+    trained = randomise(fresh)
+    trained.save_pretrained(tmp_path / "trained")
+    close(Gated.from_pretrained(tmp_path / "trained").state_dict(), trained.state_dict(), 0)

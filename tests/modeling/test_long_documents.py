@@ -19,6 +19,19 @@ def test_documents_in_a_batch_are_read_as_if_alone(cls, side, labels):
     close(model(**padded(rows, side)).logits, torch.cat([model(row[None]).logits for row in rows]))
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("cls", CLASSIFIERS)
+def test_hidden_states_cover_the_whole_document(cls, side):
+    model, rows = tiny(cls, segment_len=8), [tokens(20), tokens(5)]
+    batch = padded(rows, side)
+    states, real = torch.stack(model(**batch, output_hidden_states=True).hidden_states), batch["attention_mask"].bool()
+    close(states[0][real], model.get_input_embeddings()(batch["input_ids"])[real])
+    close(states[:, 1, real[1]], torch.cat(model(rows[1][None], output_hidden_states=True).hidden_states))
+    for refused in ({"output_attentions": True}, {"resets": real}):
+        with pytest.raises(ValueError, match=f"{min(refused)}.*segment_len"):
+            model(**batch, **refused)
+
+
 def test_segments_are_read_with_memory():
     model, ids = tiny(xl.XLNetForSequenceClassification, segment_len=8), tokens(1, 14)
     first = model(torch.cat([ids[:, :6], ids[:, -2:]], dim=1))

@@ -8,6 +8,8 @@ from typing import Any
 from huggingface_hub import EvalResult, HfApi, ModelCard, ModelCardData
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..modeling.privacy import open_repository
+
 FAMILIES = {"xlnet": ("XLNet", "1906.08237"), "transfo-xl": ("Transformer-XL", "1901.02860")}
 _TEXT = 'inputs = tokenizer("The mill stands on the river.", return_tensors="pt")'
 _CHOICES = 'inputs = tokenizer(["Water is"] * 2, ["wet", "dry"], padding=True, return_tensors="pt")'
@@ -94,7 +96,7 @@ def model_card(
 def push_card_if_missing(model: PreTrainedModel, repo_id: str, options: dict[str, Any]) -> None:
     """Give a repository without a card one that says how to load the model. `options` are `push_to_hub`'s."""
     api = HfApi(token=options.get("token"))
-    repo_id = api.create_repo(repo_id, private=options.get("private"), exist_ok=True).repo_id
+    repo_id = open_repository(repo_id, options.get("private"), options.get("token"))
     if not (options.get("create_pr") or options.get("revision") or api.file_exists(repo_id, "README.md")):
         model.config.architectures = [type(model).__name__]
         card = model_card(model.config, repo_id, base_model=model.name_or_path)

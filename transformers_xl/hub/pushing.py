@@ -2,10 +2,10 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
+from ..modeling.privacy import open_repository
 from .cards import renamed
 
 NOT_PUSHED = ("checkpoint-*", "predictions*", "training_args.bin", ".*", "_*")
@@ -22,8 +22,16 @@ def push(
     private: bool | None = None,
     token: str | None = None,
     revision: str | None = None,
-) -> dict[str, Any]:
-    """Upload a model folder as one commit, by default to a repository of the folder's name. The folder is only read."""
+) -> dict[str, str]:
+    """Upload a model folder as one commit. The folder is only read.
+
+    Args:
+        folder: A saved model. Its checkpoints and predictions stay behind.
+        repo_id: The repository, by default one of the folder's name.
+        private: Make a new repository private, and refuse one that is public.
+        token: A Hub token with write access, by default the one that is logged in.
+        revision: The branch to push to.
+    """
     folder = Path(folder)
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} is no model folder: it has no config.json.")
@@ -31,7 +39,7 @@ def push(
     files = [path for path in sorted(folder.iterdir()) if path.is_file() and not any(map(path.match, NOT_PUSHED))]
     api = HfApi(token=token)
     try:
-        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        repo_id = open_repository(repo_id, private, token)
         if revision and not revision.startswith("refs/pr"):
             api.create_branch(repo_id, branch=revision, exist_ok=True)
         operations = [CommitOperationAdd(path.name, _content(path, repo_id)) for path in files]

@@ -1,13 +1,15 @@
 """Entering both models into transformers' Auto classes."""
 
+import warnings
 from typing import Any
 
 import transformers
+from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
-from transformers.models.auto import configuration_auto, tokenization_auto
 
 from ..hub.cards import push_card_if_missing
 from ..modeling.pretrained import RecurrentPreTrainedModel
+from ..modeling.tracing import is_tracing
 from ..modeling.transfo_xl import heads as heads_transfo_xl
 from ..modeling.transfo_xl.config import TransfoXLConfig
 from ..modeling.transfo_xl.model import TransfoXLModel
@@ -19,6 +21,7 @@ from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestio
 from ..tokenization.tokenization_transfo_xl import TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .adapters import register_with_peft
+from .internals import forget_config_and_tokenizer, set_auto_class, use_stock_file_format
 from .pipelines import register_pipelines
 
 
@@ -34,20 +37,35 @@ class _SavedQuestionAnsweringHead:
 
     @classmethod
     def from_pretrained(cls, *args: Any, config: PreTrainedConfig, **kwargs: Any) -> Any:
-        return cls._head(config).from_pretrained(*args, config=config, **kwargs)
+        loaded = cls._head(config).from_pretrained(*args, config=config, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if isinstance(model, XLNetForQuestionAnswering):
+            model.register_forward_pre_hook(_warn_of_beams, with_kwargs=True)
+        return loaded
 
     @classmethod
     def _from_config(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:
         return cls._head(config)._from_config(config, **kwargs)
 
 
-TRANSFO_XL_MODELS: dict[Any, type] = {
+def _warn_of_beams(model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    """Code that was written for the beam-search head passes `p_mask`. Other users of the Auto class expect logits."""
+    if "p_mask" not in kwargs and not is_tracing():
+        warnings.warn(
+            "This checkpoint has XLNet's beam-search head, which returns the best spans and no `start_logits`. Run "
+            "run_qa_beam_search.py in place of run_qa.py, or train a new head with XLNetForQuestionAnsweringSimple.",
+            stacklevel=2,
+        )
+
+
+TRANSFO_XL_MODELS: dict[type, type] = {
     transformers.AutoModel: TransfoXLModel,
     transformers.AutoModelForCausalLM: heads_transfo_xl.TransfoXLLMHeadModel,
     transformers.AutoModelForPreTraining: heads_transfo_xl.TransfoXLLMHeadModel,
     transformers.AutoModelForSequenceClassification: heads_transfo_xl.TransfoXLForSequenceClassification,
+    transformers.AutoModelForTokenClassification: heads_transfo_xl.TransfoXLForTokenClassification,
 }
-XLNET_MODELS: dict[Any, type] = {
+XLNET_MODELS: dict[type, type] = {
     transformers.AutoModel: XLNetModel,
     transformers.AutoModelForCausalLM: XLNetLMHeadModel,
     transformers.AutoModelForMaskedLM: XLNetLMHeadModel,
@@ -72,8 +90,8 @@ def register() -> None:
         for config in configs:
             AutoTokenizer.register(config, tokenizer_class=tokenizer, exist_ok=True)
             for auto_class, model in models.items():
-                # `auto_class.register` does the same, but in some releases it ignores the stock config.
-                auto_class._model_mapping._extra_content[config] = model
+                set_auto_class(auto_class, config, model)
+    use_stock_file_format()
     RecurrentPreTrainedModel.before_push = push_card_if_missing
     register_pipelines()
     register_with_peft()
@@ -81,8 +99,7 @@ def register() -> None:
 
 def restore_stock_xlnet() -> None:
     """Give `xlnet` back to transformers in the Auto classes. `register()` takes it over again."""
-    configuration_auto.CONFIG_MAPPING._extra_content.pop(XLNetConfig.model_type, None)
-    tokenization_auto.REGISTERED_TOKENIZER_CLASSES.pop(XLNetTokenizer.__name__, None)
-    for mapping in (tokenization_auto.TOKENIZER_MAPPING, *(auto._model_mapping for auto in XLNET_MODELS)):
-        for config in XLNET_CONFIGS:
-            mapping._extra_content.pop(config, None)
+    for config in XLNET_CONFIGS:
+        forget_config_and_tokenizer(config, XLNetTokenizer)
+        for auto_class in XLNET_MODELS:
+            set_auto_class(auto_class, config, None)
