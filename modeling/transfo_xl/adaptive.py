@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from ..checks import IGNORE_INDEX
 from ..heads.losses import precise
 from ..processor import linear, project, project_parts
-from ..tracing import is_tracing
+from ..tracing import has_values
 from .config import TransfoXLConfig
 
 
@@ -151,7 +151,7 @@ class AdaptiveSoftmax(nn.Module):
         for index, ids in enumerate(tails):
             inside = (targets >= ids.start) & (targets < ids.stop)
             head_targets = head_targets.masked_fill(inside, len(first) + index)
-            rows = torch.arange(inside.shape[0], device=inside.device) if is_tracing() else inside.nonzero()[:, 0]
+            rows = inside.nonzero()[:, 0] if has_values(inside) else torch.arange(inside.shape[0], device=inside.device)
             tail_rows.append(rows)
             tail_targets.append((targets - ids.start).masked_fill(~inside, IGNORE_INDEX)[rows])
         head, *tail_logits = self._logits([hidden, *(hidden.index_select(0, rows) for rows in tail_rows)])

@@ -47,7 +47,6 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-        *,
         use_cache: bool | None = None,
         mem_len: int | None = None,
         resets: Tensor | None = None,
@@ -105,7 +104,6 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-        *,
         use_cache: bool | None = None,
         mem_len: int | None = None,
     ) -> LogitsOutput:
@@ -167,7 +165,6 @@ class XLNetForTokenClassification(XLNetPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-        *,
         use_cache: bool | None = None,
         mem_len: int | None = None,
         resets: Tensor | None = None,

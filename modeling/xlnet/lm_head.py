@@ -13,7 +13,7 @@ from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.losses import label_losses, mean_loss, only_where
 from ..outputs import LanguageModelOutput
 from ..processor import project
-from ..tracing import is_tracing
+from ..tracing import has_values, is_tracing
 from .config import XLNetConfig
 from .model import XLNetModel
 from .pretrained import XLNetPreTrainedModel
@@ -68,7 +68,6 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
         logits_to_keep: int | Tensor = 0,
-        *,
         use_cache: bool | None = None,
         mem_len: int | None = None,
         target_positions: Tensor | None = None,
@@ -101,7 +100,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
             leaks = perm_mask is None
             labels = only_where(target_mapping.bool().any(dim=-1), labels)
         elif target_positions is not None:
-            leaks = perm_mask is None and not is_tracing() and bool((target_positions < length).any())
+            leaks = perm_mask is None and has_values(target_positions) and bool((target_positions < length).any())
             labels = only_where(target_positions >= 0, labels)
         else:
             leaks = (input_q is None or perm_mask is None) and _copies_input(labels, input_ids)
@@ -125,7 +124,7 @@ def _warn_of_leak() -> None:
 
 def _copies_input(labels: Tensor, input_ids: Tensor | None, shift: int = 0) -> bool:
     """Whether each label that counts is the input token `shift` positions later."""
-    if is_tracing() or input_ids is None or labels.shape != input_ids.shape:
+    if input_ids is None or not has_values(labels) or labels.shape != input_ids.shape:
         return False
     labels, later = labels[:, : labels.shape[1] - shift], input_ids[:, shift:].to(labels.device)
     counted = labels != IGNORE_INDEX

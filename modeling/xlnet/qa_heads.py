@@ -13,6 +13,7 @@ from ..layers import mark_used
 from ..outputs import BeamSpanOutput, SpanOutput
 from ..padding import last_token, take_positions
 from ..processor import project
+from ..tracing import size
 from .config import XLNetConfig
 from .model import XLNetModel
 from .pretrained import XLNetPreTrainedModel
@@ -57,7 +58,6 @@ class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-        *,
         use_cache: bool | None = None,
         mem_len: int | None = None,
     ) -> SpanOutput:
@@ -151,7 +151,6 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-        *,
         use_cache: bool | None = None,
         mem_len: int | None = None,
     ) -> BeamSpanOutput:
@@ -168,7 +167,7 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel):
         switches = use_mems, output_attentions, output_hidden_states
         base = self.transformer(*text, *switches, return_dict=True, use_cache=use_cache, mem_len=mem_len)
         hidden = base.last_hidden_state
-        batch, length = hidden.shape[:2]
+        batch, length = hidden.shape[0], size(hidden, 1)
         real = padding_mask(attention_mask, input_mask, batch, length)
         real = hidden.new_ones(batch, length, dtype=torch.bool) if real is None else real.to(hidden.device)
         allowed = real if p_mask is None else real & (check_shape("p_mask", p_mask, batch, length) == 0).to(real)

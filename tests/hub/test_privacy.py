@@ -2,6 +2,7 @@
 
 import pytest
 from helpers import tiny
+from huggingface_hub import HfApi
 from loopback_hub import loopback_hub
 
 import transformers_xl as xl
@@ -19,8 +20,12 @@ PUSHES = {
 def test_a_private_push(cls, way, tmp_path, monkeypatch):
     with loopback_hub() as hub:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.endpoint)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", HfApi(), raising=False)
         monkeypatch.setenv("HF_TOKEN", "dummy")
         hub.repositories["user/public"] = {}
         with pytest.raises(OSError, match="user/public exists and is public"):
             PUSHES[way](tiny(cls), tmp_path, "public")
         assert hub.repositories["user/public"] == {}
+        if way == "push":
+            PUSHES[way](tiny(cls), tmp_path, "new")
+            assert hub.private == {"user/new"} and "config.json" in hub.repositories["user/new"]
