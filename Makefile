@@ -4,13 +4,17 @@ BIN = $(VENV)/bin
 PEER = .venv-transformers4
 INSTALL = -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test quick lint bench
 
 demo: $(VENV)/base-installed
 	$(BIN)/transformers-xl demo
 
 test: $(VENV)/test-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+# The models, the tokenizers and the stored files, without the tests that start other processes.
+quick: $(VENV)/test-installed
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not subprocess" tests/modeling tests/tokenization tests/stored $(ARGS)
 
 lint: $(VENV)/test-installed
 	$(BIN)/ruff check .

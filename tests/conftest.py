@@ -6,12 +6,20 @@ os.environ.update(HF_EVALUATE_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", TOKENI
 import datasets
 import pytest
 import torch
+from replicas import REPLICAS
 
 import transformers_xl  # noqa: F401
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"python", "subprocess"} & set(item.function.__code__.co_names):
+            item.add_marker("subprocess")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -23,3 +31,12 @@ def private_datasets_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def replicas(tmp_path_factory):
+    """A folder that holds each replica under its name on the Hub. Copy what you would change."""
+    folder = tmp_path_factory.mktemp("replicas")
+    for name, write in REPLICAS.items():
+        write(folder / name)
+    return folder

@@ -1,10 +1,15 @@
 """The wheel, the import rules, and the command line as a whole."""
 
 import ast
+import importlib.metadata
+import re
 import shutil
 import sys
+import tarfile
 import tomllib
 import zipfile
+from itertools import chain
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, cli_error, close, python, run_cli, saved_with_tokenizer, story
@@ -15,8 +20,16 @@ from transformers_xl.cli import demo
 from transformers_xl.cli.commands import COMMANDS, main
 
 PARTS = ("modeling", "tokenization", "conversion")
-TRANSFORMERS_STACK = {"torch", "transformers", "huggingface_hub", "tokenizers", "sentencepiece", "google", "triton"}
-TRANSFORMERS_STACK |= {"safetensors"}
+TRANSFORMERS_STACK = {
+    "torch",
+    "transformers",
+    "huggingface_hub",
+    "tokenizers",
+    "sentencepiece",
+    "google",
+    "triton",
+    "safetensors",
+}
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 SOURCES = {
     file: ("transformers_xl", *file.relative_to(ROOT if folder in PARTS else ROOT / folder).parts)
@@ -41,13 +54,37 @@ def test_every_sub_package_is_listed():
     assert not unlisted, f"Add {sorted(unlisted)} to `packages` in pyproject.toml, or the wheel will lack them."
 
 
-def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "tests", "docs", "demo-output", "build", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=ignored)
-    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, tmp_path / "checkout")
-    (wheel,) = tmp_path.glob("*.whl")
+def test_the_sdist_holds_the_tests_and_its_wheel_every_source_file_under_one_name(tmp_path):
+    checkout = tmp_path / "checkout"
+    for folder in ("transformers_xl", *PARTS, "tests", "docs", "examples", "benchmarks"):
+        shutil.copytree(ROOT / folder, checkout / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in filter(Path.is_file, ROOT.glob("[!.]*")):
+        shutil.copy(file, checkout)
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path, checkout)
+    (wheel,), (sdist,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
     expected = {"/".join(path) for path in SOURCES.values()} | {"transformers_xl/py.typed"}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+    with tarfile.open(sdist) as archive:
+        shipped = {name.partition("/")[2] for name in archive.getnames()}
+    needed = [file for folder in ("tests", "docs", "examples", "benchmarks") for file in (checkout / folder).rglob("*")]
+    assert {"Makefile", "constraints.txt", *(str(file.relative_to(checkout)) for file in needed)} <= shipped
+
+
+def test_every_package_that_is_imported_is_declared():
+    def names(requirements):
+        return {re.match(r"[\w-]+", text)[0].lower().replace("_", "-") for text in requirements}
+
+    extras = PYPROJECT["project"]["optional-dependencies"]
+    for_users = names(chain(PYPROJECT["project"]["dependencies"], *(extras[name] for name in extras.keys() - {"test"})))
+    scripts = [file for folder in ("tests", "examples", "benchmarks") for file in (ROOT / folder).rglob("*.py")]
+    own = {"transformers_xl", *(file.stem for file in scripts), *sys.stdlib_module_names}
+    providers, undeclared = importlib.metadata.packages_distributions(), set()
+    for file in (*SOURCES, *scripts):
+        declared = for_users if file in SOURCES else for_users | names(extras["test"])
+        for module in {name.split(".")[0] for name in imports(file)} - own:
+            if not names(providers.get(module, [module])) & declared:
+                undeclared.add(f"{module} in {file.relative_to(ROOT)}")
+    assert not undeclared, "Declare these in pyproject.toml."
 
 
 def test_imports_point_one_way():

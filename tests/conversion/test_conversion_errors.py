@@ -1,5 +1,6 @@
 """Damaged and hostile files get a clear error, and the destination is never half-written."""
 
+import os
 import pickle
 import random
 import shutil
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import REFERENCE, cli_error
 from synthetic_bundle import entry, field, table, write_bundle
+from transformers import AutoModel, AutoTokenizer
 
 import transformers_xl as xl
 from transformers_xl.conversion import converter
@@ -209,3 +211,34 @@ def test_mutated_pickles_fail_cleanly(file, span, tmp_path):
         except (ConversionError, PickleError):
             refusals += 1
     assert refusals > 50  # Many mutations land in token arrays and other values, which no checksum guards.
+
+
+@pytest.mark.parametrize(
+    "case, file, span",
+    [
+        ("txl-tf-base", PREFIX + ".index", None),
+        ("txl-tf-base", "data/cache.pkl", None),
+        ("txl-pt", "model.pt", 20_000),
+        ("txl-hf4", "pytorch_model.bin", 9000),
+        ("wt103", "pytorch_model.bin", 9000),
+        ("wt103", "vocab.pkl", None),
+        ("xlnet-tf-regression", "spiece.model", 3000),
+    ],
+)
+def test_a_damaged_source_converts_whole_or_leaves_nothing(case, file, span, replicas, tmp_path):
+    original = replicas / "transfo-xl/transfo-xl-wt103" if case == "wt103" else REFERENCE / case
+    source, dest, draw = shutil.copytree(original, tmp_path / "source"), tmp_path / "dest", random.Random(1)
+    refusals = 0
+    for _ in range(400 if os.environ.get("TRANSFORMERS_XL_THOROUGH") else 12):
+        (source / file).write_bytes(mutated((original / file).read_bytes(), draw, span))
+        try:
+            xl.convert(source, dest)
+        except ValueError as error:
+            assert type(error) in (ConversionError, PickleError) or file in str(error), repr(error)
+            refusals += 1
+        else:
+            assert not any(AutoModel.from_pretrained(dest, output_loading_info=True)[1]["missing_keys"])
+            assert AutoTokenizer.from_pretrained(dest)("the")["input_ids"]
+            shutil.rmtree(dest)
+        assert list(tmp_path.iterdir()) == [source]
+    assert refusals
