@@ -192,3 +192,41 @@ def test_evaluation_takes_the_test_settings_of_a_papers_preset(text, tmp_path):
     assert AutoConfig.from_pretrained(tmp_path / "paper").mem_len == 150
     xl.train(preset="wt103-base", output_dir=tmp_path / "own", tgt_len=50, mem_len=20, **options)
     assert [xl.evaluate_file(tmp_path / "own", text)[name] for name in names] == [50, 20, -1, False]
+
+
+def test_a_model_trained_with_resets_scores_each_document_alone(tmp_path, capsys):
+    draw = np.random.default_rng(0)
+    documents = [np.append(draw.integers(1, 9, length), 0) for length in draw.integers(1, 12, 30)]
+    ids = np.concatenate(documents)
+    np.save(tmp_path / "ids.npy", ids)
+    options = ["--reset-documents", "--max-steps", 6, "--save-steps", 3, "--validation-file", tmp_path / "ids.npy"]
+    options += ["--config-overrides", "d_model=16,d_inner=16,init_std=0.3,eos_token_id=0", "--mem-len", 12]
+    trained = run_cli(capsys, *job("train", tmp_path / "ids.npy", tmp_path / "whole", *options))
+    assert trained["loss"] == pytest.approx(
+        xl.evaluate_file(tmp_path / "whole", tmp_path / "ids.npy", batch_size=10)["loss"]
+    )
+
+    model, total, first = AutoModelForCausalLM.from_pretrained(tmp_path / "whole"), 0.0, 0
+    for document in documents:
+        window = torch.from_numpy(ids[None, first : first + len(document) + 1])
+        total += model(window[:, :-1], shift_labels=window[:, 1:]).losses.sum().item()
+        first += len(document)
+    alone = pytest.approx(total / (len(ids) - 1), abs=1e-5)
+    assert xl.evaluate_file(tmp_path / "whole", tmp_path / "ids.npy")["loss"] == alone
+    assert xl.evaluate_file(tmp_path / "whole", tmp_path / "ids.npy", reset_documents=False)["loss"] != alone
+
+    shutil.copytree(tmp_path / "whole/checkpoint-3", tmp_path / "killed/checkpoint-3")
+    assert not load_file(tmp_path / "killed/checkpoint-3/memory_0.safetensors")["0.attention_mask"].all()
+    xl.train(output_dir=tmp_path / "killed", resume_from_checkpoint="last")
+    close(load_file(tmp_path / "killed/model.safetensors"), load_file(tmp_path / "whole/model.safetensors"), 0)
+
+
+def test_evaluation_reads_a_data_set_and_runs_in_int8(text, tmp_path):
+    folder = saved_with_tokenizer(xl.TransfoXLLMHeadModel, tmp_path / "model")
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/validation.jsonl").write_text(json.dumps({"text": text.read_text()}))
+    loss = xl.evaluate_file(folder, text)["loss"]
+    assert xl.evaluate_file(folder, dataset_name=str(tmp_path / "set"))["loss"] == loss
+    assert 0 < abs(xl.evaluate_file(folder, text, int8=True)["loss"] - loss) < 0.02 * loss
+    with pytest.raises(ValueError, match="--int8"):
+        xl.evaluate_file(folder, text, int8=True, dynamic=True)

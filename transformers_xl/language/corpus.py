@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,8 +16,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 from huggingface_hub.constants import HF_HOME
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from ..reading.files import PathLike
 from .encoding import DOCUMENT, encoded, end_token_of, reads_lines, tokenizer_facts
 from .sources import Paths, Source
 
@@ -25,23 +27,19 @@ BLOCK = 2**20
 """Tokens at a time, in a pass over the whole corpus."""
 
 
-@dataclass(frozen=True)
-class _StoredArray:
-    """An array in a file. It is mapped anew for each batch, since the pages of a lasting map would pile up in RAM."""
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """An array, or the means to map one from a file. The pages of a lasting map would pile up in RAM."""
 
-    path: str
-    dtype: np.dtype[Any]
+    array: NDArray[Any] | Callable[[], NDArray[Any]]
     length: int
-    offset: int = 0
 
-    def __len__(self) -> int:
-        return self.length
+    @classmethod
+    def in_file(cls, path: PathLike, dtype: DTypeLike, length: int, offset: int = 0) -> Self:
+        return cls(partial(np.memmap, str(path), dtype, "r", offset, length), length)
 
-    def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
-        return np.memmap(self.path, self.dtype, "r", self.offset, self.length)
-
-
-_Array = _StoredArray | NDArray[Any]
+    def open(self) -> NDArray[Any]:
+        return np.asarray(self.array() if callable(self.array) else self.array)
 
 
 class Corpus:
@@ -58,11 +56,12 @@ class Corpus:
     """
 
     def __init__(
-        self, name: str, parts: Sequence[_Array], begins: _Array | None = None, end_token_id: int | None = None
+        self, name: str, parts: Sequence[_Part], begins: _Part | None = None, end_token_id: int | None = None
     ) -> None:
         self.name, self.end_token_id = name, end_token_id
         self._parts, self._begins = parts, begins
-        self._edges = [0, *accumulate(map(len, parts))]
+        self._edges = [0, *accumulate(part.length for part in parts)]
+        self._open: Callable[[_Part], NDArray[Any]] = _Part.open
         if not len(self):
             raise ValueError(f"{name} is empty: it holds no tokens.")
         self.is_text = begins is not None
@@ -132,32 +131,25 @@ class Corpus:
             _write(source, tokenizer, ids, begins)
         length = begins.stat().st_size
         end = None if reads_lines(tokenizer) else end_token_of(tokenizer)
-        parts = [_StoredArray(str(ids), np.dtype("<i4"), length)]
-        return cls(source.name, parts, _StoredArray(str(begins), np.dtype(np.int8), length), end)
+        return cls(source.name, [_Part.in_file(ids, "<i4", length)], _Part.in_file(begins, np.int8, length), end)
 
     def __len__(self) -> int:
         return self._edges[-1]
 
     def __getitem__(self, span: slice) -> NDArray[np.int64]:
-        return self.rows([span])[0]
+        start, stop, _ = span.indices(len(self))
+        found = [np.zeros(0, np.int64)]
+        while start < stop:
+            index = bisect_right(self._edges, start) - 1
+            found.append(self._open(self._parts[index])[start - self._edges[index] : stop - self._edges[index]])
+            start = self._edges[index + 1]
+        return np.concatenate(found, dtype=np.int64)
 
-    def rows(self, spans: Sequence[slice]) -> NDArray[np.int64]:
-        """The ids [B, T] of several spans, faster than one by one.
-
-        Args:
-            spans: B spans of one length.
-        """
-        bounds = [span.indices(len(self))[:2] for span in spans]
-        rows = np.empty((len(spans), len(range(*bounds[0]))), np.int64)
-        mapped = lru_cache(1)(lambda index: np.asarray(self._parts[index]))
-        for row, (start, stop) in zip(rows, bounds, strict=True):
-            position = start
-            while position < stop:
-                index = bisect_right(self._edges, position) - 1
-                ids = mapped(index)[position - self._edges[index] : stop - self._edges[index]]
-                row[position - start :][: len(ids)] = ids
-                position = self._edges[index + 1]
-        return rows
+    def _for_one_batch(self) -> Self:
+        """A view that keeps its files mapped from read to read, since mapping takes longer than reading a row."""
+        view = copy(self)
+        view._open = lru_cache(4)(_Part.open)
+        return view
 
     def starts_line(self, span: slice) -> NDArray[np.int64]:
         """1 at the first token of each line.
@@ -200,11 +192,11 @@ class Corpus:
     def _begun(self, span: slice) -> NDArray[np.int8]:
         start, stop, _ = span.indices(len(self))
         if self._begins is not None:
-            return np.asarray(self._begins)[span].copy()
+            return self._open(self._begins)[span].copy()
         return np.isin(np.arange(start, stop), self._edges).astype(np.int8) * np.int8(DOCUMENT)
 
 
-def _as_part(array: NDArray[Any], name: str) -> _Array:
+def _as_part(array: NDArray[Any], name: str) -> _Part:
     if array.size and array.dtype.kind not in "iu":
         raise ValueError(f"{name} holds {array.dtype} values, but token ids must be integers.")
     if array.size not in array.shape:
@@ -214,11 +206,11 @@ def _as_part(array: NDArray[Any], name: str) -> _Array:
         whole = whole.base
     if isinstance(whole, np.memmap) and whole.mode == "r" and whole.filename and array.flags.c_contiguous:
         offset = whole.offset + array.ctypes.data - whole.ctypes.data
-        return _StoredArray(str(whole.filename), array.dtype, len(array), offset)
-    return array
+        return _Part.in_file(whole.filename, array.dtype, len(array), offset)
+    return _Part(array, len(array))
 
 
-def _load(path: Path) -> _Array:
+def _load(path: Path) -> _Part:
     try:
         array = np.lib.format.open_memmap(path, "r")
     except ValueError as error:

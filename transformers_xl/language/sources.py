@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, Self
@@ -14,7 +14,7 @@ from typing import IO, Any, Self
 from ..reading.files import PathLike, format_of, json_records, open_text
 from ..reading.tables import read_table
 
-logger = logging.getLogger(__name__)
+_warn_once = cache(logging.getLogger(__name__).warning)
 MAX_PIECE = 2**16
 """A longer line, such as all of text8, is read in pieces."""
 SAMPLE_LINES = 100
@@ -160,7 +160,7 @@ def _pieces(path: Path, unit: str | None) -> Iterator[Piece]:
         sample = list(islice(pieces, SAMPLE_LINES))
         spelling = _spelling(sample) if unit in ("byte", "char") else None
         if spelling:
-            logger.warning("Reading %s as the %s that it spells.", path, spelling)
+            _warn_once(f"Reading {path} as the {spelling} that it spells.")
         for text, ends_line in chain(sample, pieces):
             yield _spelled(path, text, spelling, errors) if spelling else text, ends_line
 

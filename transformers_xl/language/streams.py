@@ -66,7 +66,7 @@ class NextTokenObjective:
         row_len, first = len(corpus) // place.all_rows, place.step * self.tgt_len
         stop = min(first + self.tgt_len + 1, row_len)
         spans = [slice(row * row_len + first, row * row_len + stop) for row in place.rows]
-        window = corpus.rows(spans)
+        window = np.stack([corpus[span] for span in spans])
         inputs = left_to_right_inputs(self.model_type, torch.from_numpy(window)) | {"mem_len": self.mem_len}
         if self.reset_documents:
             inputs["resets"] = torch.from_numpy(np.stack([corpus.starts_document(span)[:-1] for span in spans]))
@@ -115,7 +115,7 @@ class Streams(Dataset[dict[str, Any]]):
         step, lane = divmod(index, self.lanes)
         rows = range(lane * self.batch_size, (lane + 1) * self.batch_size)
         place = Place(rows, self.batch_size * self.lanes, step, (self.seed, self.epoch))
-        return {**self.objective.batch(self.corpus, place), "lane": lane, "restart": step == 0}
+        return {**self.objective.batch(self.corpus._for_one_batch(), place), "lane": lane, "restart": step == 0}
 
     def loader(self, **options: Any) -> DataLoader[dict[str, Any]]:
         """A loader to pass to `accelerator.prepare`. It leaves the global random state, and so dropout, alone.
