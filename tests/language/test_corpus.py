@@ -62,6 +62,7 @@ def test_every_way_of_saving_a_text_gives_one_corpus(unit, tmp_path, monkeypatch
         "windows.txt": clean.replace("\n", "\r\n").encode("utf-8-sig"),
         "unended [1].txt": clean.encode()[:-1],
         "packed.txt.gz": gzip.compress(clean.encode()),
+        "records.json": "".join(json.dumps({"text": line}) + "\n" for line in lines).encode(),
         "records.jsonl": "".join(json.dumps({"Text": line}) + "\r\n" for line in lines).encode("utf-8-sig"),
     }
     for name, content in forms.items():
@@ -199,6 +200,9 @@ def test_bad_places_are_named(text, tmp_path):
     (tmp_path / "ids.npy").write_bytes((tmp_path / "ids.npy").read_bytes()[:-8])
     with pytest.raises(ValueError, match="ids.npy is not a whole"):
         xl.Corpus.from_file(tmp_path / "ids.npy")
+    (tmp_path / "cut.jsonl").write_text('{"text": "a"}\n{"text": "\\ud83d"}\n')
+    with pytest.raises(ValueError, match="row 2 holds half"):
+        xl.Corpus.from_file(tmp_path / "cut.jsonl", ByT5Tokenizer())
     with pytest.raises(FileNotFoundError, match="no files"):
         xl.Corpus.from_file(tmp_path / "*.py")
     with pytest.raises(ValueError, match="one split"):
@@ -207,10 +211,10 @@ def test_bad_places_are_named(text, tmp_path):
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's count of resident memory")
 def test_a_pass_over_an_array_leaves_none_of_it_in_ram(tmp_path):
-    def mapped_kilobytes():
+    def resident_kilobytes():
         return int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0])
 
     np.lib.format.open_memmap(tmp_path / "ids.npy", "w+", np.int64, (2**25,))
-    before = mapped_kilobytes()
+    before = resident_kilobytes()
     corpus = xl.Corpus.from_file(tmp_path / "ids.npy")
-    assert corpus.id_range == (0, 0) and mapped_kilobytes() - before < 2**16
+    assert corpus.id_range == (0, 0) and resident_kilobytes() - before < 2**16

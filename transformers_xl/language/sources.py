@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from ..reading.files import PathLike, format_of, json_records, open_text
-from ..reading.tables import read_table
+from ..reading.tables import RECORD_FORMATS, SPREADSHEETS, column_texts
 
 _warn_once = cache(logging.getLogger(__name__).warning)
 MAX_PIECE = 2**16
 """A longer line, such as all of text8, is read in pieces."""
 SAMPLE_LINES = 100
 JSON_LINES = (".jsonl", ".ndjson")
-TABLES = (*JSON_LINES, ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".xls", ".ods")
+TABLES = (".csv", ".tsv", *RECORD_FORMATS, *SPREADSHEETS)
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 SPELLINGS = {"bytes": (re.compile(r"1?\d?\d|2[0-4]\d|25[0-5]"), "32"), "characters": (re.compile("."), "_")}
 """How the authors' scripts write enwik8 (`104 105 32`) and text8 (`h i _`): any symbol, and that for a space."""
 
@@ -124,7 +125,7 @@ class Source:
             if format_of(path) in JSON_LINES:
                 yield from self._texts(str(path), json_records(path))
             elif format_of(path) in TABLES:
-                yield from (row.values["text"] for row in read_table(path, {"text": [self.text_column]}))
+                yield from column_texts(path, self.text_column)
             else:
                 yield path
         yield from self._dataset_rows()
@@ -141,6 +142,8 @@ class Source:
                     f"{name}, row {number} has no text in a field {self.text_column!r}. Its fields are {list(record)}; "
                     "name one with --text-column."
                 )
+            if half := HALF_CHARACTER.search(text):
+                raise ValueError(f"{name}, row {number} holds half of a character, {half[0]!a}. Mend or remove it.")
             yield text
 
 
