@@ -1,5 +1,6 @@
 """`train`, `pretrain` and `evaluate --file`."""
 
+import importlib
 import json
 import math
 import shutil
@@ -7,11 +8,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import cli_error, close, run_cli, saved_with_tokenizer, story
+from helpers import REFERENCE, ROOT, cli_error, close, expected_arrays, run_cli, saved_with_tokenizer, story
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
 import transformers_xl as xl
+from transformers_xl.conversion.transfo_xl_tensorflow import RELEASED
 from transformers_xl.runs.loading import preset_config
 from transformers_xl.runs.presets import PRESETS
 
@@ -230,3 +232,13 @@ def test_evaluation_reads_a_data_set_and_runs_in_int8(text, tmp_path):
     assert 0 < abs(xl.evaluate_file(folder, text, int8=True)["loss"] - loss) < 0.02 * loss
     with pytest.raises(ValueError, match="--int8"):
         xl.evaluate_file(folder, text, int8=True, dynamic=True)
+
+
+@pytest.mark.parametrize("corpus, case", [("enwik8",) * 2, ("text8", "epsilon"), ("wt103",) * 2, ("lm1b",) * 2])
+def test_a_published_score_is_checked_with_the_released_models_settings(corpus, case, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    replica = REFERENCE / f"txl-tf-{case}"
+    importlib.import_module("published").main([corpus, str(replica), str(replica / "test.txt"), "--batch-size=2"])
+    _, _, ours, _, tokens, *settings = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert float(ours) > 1 and int(tokens) == expected_arrays(replica.name)["test_nll"].numel()
+    assert settings in [list(map(str, lengths)) for _, lengths in RELEASED.values()]
