@@ -1,31 +1,31 @@
-"""Every GPU check and timing in one run. It needs only torch, triton and transformers, and runs from a checkout.
+"""Every GPU check and timing in one run.
 
 `--rehearse` runs the same steps at toy sizes on a CPU, in Triton's interpreter; its times mean nothing.
 """
 
 import argparse
-import importlib
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 REHEARSAL = "--rehearse" in sys.argv
 if REHEARSAL:
     os.environ["TRITON_INTERPRET"] = "1"
-# The model code alone, since the package's front door needs more libraries.
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
 from measuring import hardware, markdown  # noqa: E402
 
-xlnet, transfo_xl = (importlib.import_module(f"modeling.heads_{name}") for name in ("xlnet", "transfo_xl"))
-Memory = importlib.import_module("modeling.memory").Memory
+import transformers_xl as xl  # noqa: E402
+from transformers_xl.modeling.attention import blocked, cores  # noqa: E402
+
+# The default core chooses between two others. Here each of those is checked and timed alone.
+CORES = {"eager": cores.CORES["eager"], "blocked": blocked.blocked_attention, "triton": cores.CORES["triton"]}
+DEFAULT_CORE = cores.CORES["sdpa"]
 DEVICE = "cpu" if REHEARSAL else "cuda"
 HALF = torch.float32 if REHEARSAL else torch.bfloat16
 BASE = (
@@ -44,69 +44,81 @@ def pair_inputs(batch: int, length: int) -> dict[str, Any]:
     }
 
 
+def use_core(name: str) -> None:
+    cores.CORES["sdpa"] = CORES.get(name, DEFAULT_CORE)
+
+
 def check_cores() -> None:
-    """Both tuned cores against the naive one, in outputs and gradients, with every kind of mask."""
-    length = 19 if REHEARSAL else 203
-    small = {
-        "vocab_size": 1000,
-        "d_model": 128,
-        "n_head": 2,
-        "d_inner": 128,
-        "n_layer": 1,
-        "mem_len": 70,
-        "dropout": 0.0,
-    }
-    inputs = pair_inputs(2, length) | {"mems": [torch.randn(70, 2, 128, device=DEVICE)]}
-    order = {"perm_mask": torch.rand(2, length, length, device=DEVICE) < 0.5, "input_q": inputs["token_type_ids"]}
-    causal = {name: inputs[name] for name in ("input_ids", "attention_mask", "mems")}
-    cases = [
-        (xlnet.XLNetModel(xlnet.XLNetConfig(**small, bi_data=True, initializer_range=0.1)), inputs | order),
-        (
-            transfo_xl.TransfoXLModel(transfo_xl.TransfoXLConfig(**small, d_embed=128, init_std=0.1, clamp_len=50)),
-            causal,
-        ),
-    ]
-    for model, case in cases:
-        results = {}
-        for core, dtype in [(core, dtype) for core in ("eager", "sdpa", "triton") for dtype in {torch.float32, HALF}]:
-            model.to(DEVICE).set_attn_implementation(core)
-            model.zero_grad()
-            with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
-                output = model(**case).last_hidden_state
-            output.float().sin().mean().backward()
-            gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-            results[core, dtype] = output.detach().float(), gradients
-        for (core, dtype), result in results.items():
-            errors = [
-                float((a - b).norm() / b.norm()) for a, b in zip(result, results["eager", torch.float32], strict=True)
-            ]
-            print(f"{type(model).__name__}, {core}, {dtype}: relative error of outputs and gradients {errors}")
-            assert max(errors) < (1e-4 if dtype == torch.float32 else 5e-2)
+    """Both tuned cores against the naive one, in outputs and gradients, with every kind of mask.
+
+    Lengths that are multiples of 8 take other paths through PyTorch's kernels than odd ones.
+    """
+    small = {"vocab_size": 1000, "d_model": 128, "n_head": 2, "d_inner": 128, "n_layer": 1, "dropout": 0.0}
+    causal = small | {"d_embed": 128, "init_std": 0.1, "clamp_len": 50}
+    for length, mem_len in [(19, 7)] if REHEARSAL else [(203, 70), (128, 64)]:
+        inputs = pair_inputs(2, length) | {"mems": [torch.randn(mem_len, 2, 128, device=DEVICE)]}
+        order = {"perm_mask": torch.rand(2, length, length, device=DEVICE) < 0.5, "input_q": inputs["token_type_ids"]}
+        plain = {name: inputs[name] for name in ("input_ids", "mems")}
+        packed = plain | {"resets": torch.rand(2, length, device=DEVICE) < 0.05}
+        cases = {
+            "two streams": (xl.XLNetConfig(**small, bi_data=True, initializer_range=0.1), inputs | order),
+            "no mask": (xl.XLNetConfig(**small, initializer_range=0.1), plain),
+            "window": (xl.TransfoXLConfig(**causal, mem_len=mem_len), plain),
+            "resets": (xl.TransfoXLConfig(**causal, mem_len=mem_len, zero_init_mems=False), packed),
+            "resets to zeros": (xl.TransfoXLConfig(**causal, mem_len=mem_len), packed),
+        }
+        for name, (config, case) in cases.items():
+            check_case(f"{name}, {length} + {mem_len}", transformers.AutoModel.from_config(config).to(DEVICE), case)
+    use_core("default")
 
 
-@torch.no_grad()
-def check_decoding_graph() -> None:
-    """Capture a decoding step, which fails on any host synchronisation, and compare its replays with plain calls."""
-    config = transfo_xl.TransfoXLConfig(vocab_size=1000, cutoffs=[100], d_embed=BASE["d_model"], mem_len=64, **BASE)
-    model = transfo_xl.TransfoXLLMHeadModel(config).to(DEVICE).eval()
-    token, states = torch.ones(2, 1, dtype=torch.long, device=DEVICE), torch.stack(list(model.init_mems(2)))
-    expected = model(token, mems=Memory(states.clone().unbind()))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = model(token, mems=Memory(states.unbind()))
-        states.copy_(torch.stack(list(output.mems)))
-    for _ in range(3):
-        graph.replay()
-        torch.testing.assert_close(output.logits, expected.logits, atol=1e-4, rtol=0)
-        token.copy_(expected.logits.argmax(dim=-1))
-        expected = model(token, mems=expected.mems)
-    print("A decoding step replays from a CUDA graph.")
+def check_case(name: str, model: Any, inputs: dict[str, Any]) -> None:
+    results, weights = {}, torch.randn(*inputs["input_ids"].shape, model.config.d_model, device=DEVICE)
+    for core, dtype in [(core, dtype) for core in CORES for dtype in dict.fromkeys([torch.float32, HALF])]:
+        use_core(core)
+        model.zero_grad()
+        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
+            output = model.eval()(**inputs).last_hidden_state
+            with torch.no_grad():
+                cached = model(**inputs).last_hidden_state
+        (output * weights).sum().backward()
+        gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        results[core, dtype] = output.detach().float(), cached.float(), gradients
+    for (core, dtype), result in results.items():
+        error = max(
+            float((a - b).norm() / b.norm()) for a, b in zip(result, results["eager", torch.float32], strict=True)
+        )
+        print(f"{name}, {core}, {dtype}: relative error of outputs and gradients {error:.0e}")
+        assert error < (1e-4 if dtype == torch.float32 else 5e-2)
 
 
-def medians(runs: dict[str, Callable[[], Any]]) -> dict[str, float]:
+def generate(model: Any, prompt: dict[str, Any], tokens: int, **options: Any) -> Any:
+    return model.generate(
+        **prompt, max_new_tokens=tokens, do_sample=False, eos_token_id=None, pad_token_id=0, **options
+    )
+
+
+def check_decoding() -> None:
+    """The captured step against plain calls: with a full memory, one that fills, and one without a limit."""
+    small = {"vocab_size": 1000, "d_model": 128, "n_head": 2, "d_inner": 128, "n_layer": 2}
+    causal = small | {"d_embed": 128, "cutoffs": [100], "init_std": 0.1, "mem_len": 64}
+    configs = [xl.TransfoXLConfig(**causal, zero_init_mems=zeros) for zeros in (True, False)]
+    for config in (*configs, xl.XLNetConfig(**small, mem_len=None, initializer_range=0.1)):
+        model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+        run = partial(generate, model, pair_inputs(2, 9), 4 if REHEARSAL else 300, return_dict_in_generate=True)
+        plain, captured = (run(output_logits=True, cache_implementation=kind) for kind in (None, "static"))
+        torch.testing.assert_close(captured.logits, plain.logits, atol=1e-4, rtol=0)
+        following = (
+            generate(model, {"input_ids": each.sequences[:, -1:]}, 3, mems=each.mems) for each in (plain, captured)
+        )
+        assert torch.equal(*following)
+    print("A captured step decodes as a plain one.")
+
+
+def medians(runs: dict[str, Callable[[], Any]], rounds: int = 7) -> dict[str, float]:
     """Alternate the runs. The first round warms up, and one that runs out of memory is reported as NaN."""
     times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(2 if REHEARSAL else 8):
+    for _ in range(2 if REHEARSAL else 1 + rounds):
         for name, run in runs.items():
             started = time.perf_counter()
             try:
@@ -119,8 +131,10 @@ def medians(runs: dict[str, Callable[[], Any]]) -> dict[str, float]:
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
-def step(model: Any, inputs: dict[str, Any], training: bool) -> None:
-    with torch.set_grad_enabled(training):
+def step(model: Any, inputs: dict[str, Any], training: bool, core: str = "default") -> None:
+    use_core(core)
+    # Autocast, because stock XLNet does not run with bfloat16 weights.
+    with torch.set_grad_enabled(training), torch.autocast(DEVICE, HALF, enabled=not REHEARSAL):
         output = model.train(training)(**inputs)
     if training:
         output[0].float().mean().backward()
@@ -128,31 +142,18 @@ def step(model: Any, inputs: dict[str, Any], training: bool) -> None:
 
 
 def time_xlnet() -> None:
-    stock = transformers.XLNetModel(transformers.XLNetConfig(**BASE))
-    models = {"stock": stock}
-    for core in ("sdpa", "triton"):
-        models[core] = xlnet.XLNetModel(xlnet.XLNetConfig(**BASE, attn_implementation=core))
-        models[core].load_state_dict(stock.state_dict())
-    rows = []
-    for batch, length, target in [(2, 16, 0)] if REHEARSAL else [(16, 512, 3), (1, 4096, 8)]:
+    stock = transformers.XLNetModel(transformers.XLNetConfig(**BASE)).to(DEVICE)
+    ours, rows, names = xl.XLNetModel(xl.XLNetConfig(**BASE)).to(DEVICE), [], ("default", "blocked", "triton")
+    ours.load_state_dict(stock.state_dict())
+    for batch, length in [(2, 16)] if REHEARSAL else [(32, 128), (16, 512), (1, 4096)]:
         for training in (False, True):
             inputs = pair_inputs(batch, length)
-            # Autocast, because stock XLNet does not run with bfloat16 weights.
-            with torch.autocast(DEVICE, HALF, enabled=not REHEARSAL, cache_enabled=False):
-                times = medians(
-                    {name: partial(step, model.to(DEVICE), inputs, training) for name, model in models.items()}
-                )
-            ratios = [f"{times['stock'] / times[core]:.1f}x" for core in ("sdpa", "triton")]
-            rows.append(
-                [
-                    f"{batch} x {length}",
-                    "training" if training else "inference",
-                    f"{1000 * times['stock']:.1f}",
-                    *ratios,
-                    f"{target}x",
-                ]
-            )
-    print(markdown(["XLNet-base", "Work", "Stock, ms", "Default core", "Triton", "Target"], rows))
+            runs = {core: partial(step, ours, inputs, training, core) for core in names}
+            times = medians(runs | {"stock": partial(step, stock, inputs, training)})
+            work = f"{batch} x {length}, {'forward and backward' if training else 'inference'}"
+            ratios = [f"{times['stock'] / times[core]:.1f}x" for core in names]
+            rows.append([work, f"{1000 * times['stock']:.1f}", f"{1000 * times['default']:.1f}", *ratios])
+    print(markdown(["XLNet-base", "Stock, ms", "Ours, ms", "Ratio", "Blocked core alone", "Kernel alone"], rows))
 
 
 def time_transfo_xl() -> None:
@@ -160,26 +161,43 @@ def time_transfo_xl() -> None:
     sizes = {"d_model": 512, "d_embed": 512, "n_head": 8, "d_inner": 2048, "n_layer": 16, "mem_len": 192, "div_val": 1}
     batch, length = (2, 8) if REHEARSAL else (64, 192)
     sizes |= BASE | {"d_embed": BASE["d_model"], "vocab_size": 1000} if REHEARSAL else {}
-    for core in ("sdpa", "triton"):
-        config = transfo_xl.TransfoXLConfig(**sizes, same_length=False, attn_implementation=core)
-        model = transfo_xl.TransfoXLLMHeadModel(config).to(DEVICE)
-        ids = (config.vocab_size ** torch.rand(batch, length, device=DEVICE)).long() - 1
-        inputs = {"input_ids": ids, "labels": ids, "mems": model.init_mems(batch)}
-        with torch.autocast(DEVICE, HALF, enabled=not REHEARSAL, cache_enabled=False):
-            seconds = medians({core: partial(step, model, inputs, True)})[core]
+    with torch.device(DEVICE):
+        model = xl.TransfoXLLMHeadModel(xl.TransfoXLConfig(**sizes, same_length=False))
+    ids = (model.config.vocab_size ** torch.rand(batch, length, device=DEVICE)).long() - 1
+    inputs = {"input_ids": ids, "labels": ids, "mems": model.init_mems(batch)}
+    for core, seconds in medians(
+        {core: partial(step, model, inputs, True, core) for core in ("blocked", "triton")}
+    ).items():
         print(f"Transformer-XL base, forward and backward, {core}: {ids.numel() / seconds:,.0f} tokens/s")
+    use_core("default")
+
+
+def time_decoding() -> None:
+    """Whole calls of `generate`, so the prompt and the capture are part of the time."""
+    tokens, rows = 2 if REHEARSAL else 200, []
+    small = BASE | {"d_embed": BASE["d_model"], "vocab_size": 1000, "mem_len": 8} if REHEARSAL else {}
+    cases = {
+        "Transformer-XL large, memory 1,600": (xl.TransfoXLConfig(**small), 8),
+        "XLNet-base after 512 tokens": (xl.XLNetConfig(**BASE, mem_len=None), 8 if REHEARSAL else 512),
+    }
+    for name, (config, length) in cases.items():
+        with torch.device(DEVICE):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=HALF).eval()
+        run = partial(generate, model, {"input_ids": pair_inputs(1, length)["input_ids"]}, tokens)
+        times = medians({"plain": run, "captured": partial(run, cache_implementation="static")}, rounds=2)
+        rows.append([name, *(f"{1000 * seconds / tokens:.1f}" for seconds in times.values())])
+    print(markdown(["Generation", "Plain, ms a token", "Captured"], rows))
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (check_cores, check_decoding, time_xlnet, time_transfo_xl, time_decoding)}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--rehearse", action="store_true")
-    parser.parse_args()
+    chosen = parser.parse_args().parts
     if not (REHEARSAL or torch.cuda.is_available()):
         parser.error("there is no CUDA device")
-    torch.manual_seed(0)
     print(hardware(), "torch", torch.__version__, "transformers", transformers.__version__)
-    check_cores()
-    time_xlnet()
-    time_transfo_xl()
-    if not REHEARSAL:
-        check_decoding_graph()
+    for name in chosen:
+        torch.manual_seed(0)
+        parts[name]()

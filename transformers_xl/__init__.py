@@ -10,7 +10,11 @@ from .inference.scoring import score
 from .integrations.registration import register, restore_stock_xlnet
 from .modeling.memory import Memory
 from .modeling.transfo_xl.config import TransfoXLConfig
-from .modeling.transfo_xl.heads import TransfoXLForSequenceClassification, TransfoXLLMHeadModel
+from .modeling.transfo_xl.heads import (
+    TransfoXLForSequenceClassification,
+    TransfoXLForTokenClassification,
+    TransfoXLLMHeadModel,
+)
 from .modeling.transfo_xl.model import TransfoXLLayer, TransfoXLModel
 from .modeling.transfo_xl.pretrained import TransfoXLPreTrainedModel
 from .modeling.xlnet.config import XLNetConfig
@@ -20,13 +24,14 @@ from .modeling.xlnet.model import XLNetModel
 from .modeling.xlnet.pretrained import XLNetPreTrainedModel
 from .modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
 from .tokenization.tokenization_transfo_xl import TransfoXLTokenizer
-from .tokenization.tokenization_xlnet import XLNetTokenizer
+from .tokenization.tokenization_xlnet import XLNetTokenizer, XLNetTokenizerFast
 
 # These bring in datasets, evaluate and Trainer, which take seconds to import, so they load on first use.
 _ON_FIRST_USE = {
     "conversion.converter": ["convert"],
     "language.corpus": ["Corpus"],
-    "tasks.finetuning": ["evaluate_task", "finetune"],
+    "tasks.evaluation": ["evaluate_task"],
+    "tasks.finetuning": ["finetune"],
     "hub.pushing": ["push"],
     "language.evaluation": ["evaluate_file"],
     "language.jobs": ["pretrain", "train"],
@@ -47,7 +52,8 @@ if TYPE_CHECKING:
     from .language.permutation import PermutationCollator
     from .language.pretraining_examples import PermutationObjective
     from .language.streams import MemoryCarrier, NextTokenObjective, Streams
-    from .tasks.finetuning import evaluate_task, finetune
+    from .tasks.evaluation import evaluate_task
+    from .tasks.finetuning import finetune
     from .tasks.metrics import EntityMetric, GlueMetric, SquadMetric
     from .tasks.prediction import predict
 
@@ -65,6 +71,7 @@ __all__ = [
     "Streams",
     "TransfoXLConfig",
     "TransfoXLForSequenceClassification",
+    "TransfoXLForTokenClassification",
     "TransfoXLLMHeadModel",
     "TransfoXLLayer",
     "TransfoXLModel",
@@ -80,6 +87,7 @@ __all__ = [
     "XLNetModel",
     "XLNetPreTrainedModel",
     "XLNetTokenizer",
+    "XLNetTokenizerFast",
     "convert",
     "evaluate_file",
     "evaluate_task",

@@ -1,7 +1,8 @@
 """Triton kernels for relative attention. Like FlashAttention they work in tiles and never store the score matrix.
 
-A tile of BLOCK queries and BLOCK keys spans 2 * BLOCK - 1 distances. The position term multiplies the queries with that
-window of position keys, and the relative shift is a gather within the tile. The backward pass recomputes each tile.
+A tile of BLOCK queries and BLOCK keys spans 2 * BLOCK - 1 distances, a farther and a nearer half of position keys. A
+query needs BLOCK of them, none from the same column of both halves. So the two products fold into one tile, and the
+relative shift rotates each of its rows. The backward pass recomputes each tile.
 
 All kernels take the same groups of arguments:
     inputs: content queries, position queries [B, H, Q, D] (biased and scaled), segment steps [B, H, Q], keys,
@@ -57,15 +58,21 @@ def _load_keys(inputs, sizes, head, first, D: tl.constexpr, WIDTH: tl.constexpr,
 
 
 @triton.jit
-def _load_window(
-    inputs, sizes, head, first_query, first_key, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
-    """The position keys that a tile needs, with the offset of this head's and the rows among them."""
+def _window(sizes, head, first_query, first_key, D: tl.constexpr, BLOCK: tl.constexpr):
+    """The offset of this head's position keys, and the rows among them of a tile's farther half."""
     heads, query_len, key_len, distance_len, far, rows_per_direction, _ = sizes
     offset = (head // heads // rows_per_direction * heads + head % heads) * distance_len * D
     farthest = key_len - query_len + first_query + BLOCK - 1 - first_key
-    rows = far - farthest + tl.arange(0, 2 * BLOCK)
-    return _load_rows(inputs[5] + offset, rows, distance_len, D, WIDTH), offset, rows
+    return offset, far - farthest + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def _load_window(
+    inputs, sizes, head, first_query, first_key, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    offset, rows = _window(sizes, head, first_query, first_key, D, BLOCK)
+    farther = _load_rows(inputs[5] + offset, rows, sizes[3], D, WIDTH)
+    return farther, _load_rows(inputs[5] + offset, rows + BLOCK, sizes[3], D, WIDTH)
 
 
 @triton.jit
@@ -75,30 +82,35 @@ def _scores(
     """A tile of scores, minus infinity where hidden, and where the key is in another segment."""
     content, position, step = queries
     batch, query_len, key_len = head // sizes[0], sizes[1], sizes[2]
-    memory_len = key_len - query_len
-    down, across = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
-    rows, columns = first_query + down, first_key + across
-    distances, inside = memory_len + rows - columns, (rows < query_len) & (columns < key_len)
+    memory_len, steps = key_len - query_len, tl.arange(0, BLOCK)
+    down, across, rows, columns = steps[:, None], steps[None, :], first_query + steps, first_key + steps
+    is_row, is_column = rows < query_len, columns < key_len
+    distances = memory_len + first_query - first_key + down - across
 
-    scores = _dot(content, tl.trans(keys)) + tl.gather(_dot(position, tl.trans(window)), BLOCK - 1 - down + across, 1)
-    in_other = inside
+    farther, nearer = _dot(position, tl.trans(window[0])), _dot(position, tl.trans(window[1]))
+    folded = tl.where(down + across >= BLOCK - 1, farther, nearer)
+    scores = _dot(content, tl.trans(keys)) + tl.gather(folded, (across - down - 1) & (BLOCK - 1), 1)
+    in_other = down != across
     if SEGMENTS & FLAGS:
-        own = tl.load(masks[2] + batch * key_len + memory_len + rows, mask=rows < query_len, other=0)
-        in_other = own != tl.load(masks[2] + batch * key_len + columns, mask=columns < key_len, other=0)
+        segments = masks[2] + batch * key_len
+        own = tl.load(segments + memory_len + rows, mask=is_row, other=0)
+        in_other = own[:, None] != tl.load(segments + columns, mask=is_column, other=0)[None, :]
         scores += tl.where(in_other, step[:, None], 0.0)
 
-    visible = inside
+    is_key = is_column
+    if PADDING & FLAGS:
+        is_key = tl.load(masks[0] + batch * key_len + columns, mask=is_column, other=0) != 0
+    visible = is_row[:, None] & is_key[None, :]
     if CAUSAL & FLAGS:
         visible &= distances >= 0
     if WINDOW & FLAGS:
-        visible &= distances <= tl.load(masks[3] + batch * (query_len + 1) + rows, mask=rows < query_len, other=0)
-    if PADDING & FLAGS:
-        visible &= tl.load(masks[0] + batch * key_len + columns, mask=columns < key_len, other=0) != 0
+        visible &= distances <= tl.load(masks[3] + batch * (query_len + 1) + rows, mask=is_row, other=0)[:, None]
     if PERMUTATION & FLAGS:
-        entries = masks[1] + (batch * query_len + rows) * query_len + columns - memory_len
-        visible &= tl.load(entries, mask=inside & (columns >= memory_len), other=0) == 0
-    if SEES_SELF & FLAGS:
-        visible |= inside & (distances == 0)
+        corner = masks[1] + (batch * query_len + first_query) * query_len + first_key - memory_len
+        in_segment = is_row[:, None] & (is_column & (columns >= memory_len))[None, :]
+        visible &= tl.load(corner + down * query_len + across, mask=in_segment, other=0) == 0
+    if SEES_SELF & FLAGS and (PADDING | PERMUTATION) & FLAGS:
+        visible |= is_row[:, None] & (distances == 0)
     return tl.where(visible, scores, float("-inf")), in_other
 
 
@@ -106,8 +118,11 @@ def _scores(
 def _dropped(tile, masks, sizes, head, first_query, first_key, dropout, FLAGS: tl.constexpr, BLOCK: tl.constexpr):
     """Dropout that depends only on the seed and the place, so that the backward pass can draw it again."""
     if DROPOUT & FLAGS:
-        rows = (first_query + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
-        draws = tl.rand(tl.load(masks[4]) + head, rows * sizes[2] + first_key + tl.arange(0, BLOCK)[None, :])
+        # One round of Philox gives four numbers, for four neighbouring keys.
+        rows, quads = first_query + tl.arange(0, BLOCK), first_key // 4 + tl.arange(0, BLOCK // 4)
+        places = rows.to(tl.int64)[:, None] * sizes[2] + quads[None, :]
+        first, second, third, fourth = tl.rand4x(tl.load(masks[4]) + head, places)
+        draws = tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
         tile = tl.where(draws >= dropout, tile / (1 - dropout), 0.0)
     return tile
 
@@ -147,7 +162,7 @@ def forward_kernel(
     start, stop = _key_range(masks, sizes, head, first_query, FLAGS, BLOCK)
     for first_key in range(start, stop, BLOCK):
         keys, values = _load_keys(inputs, sizes, head, first_key, D, WIDTH, BLOCK)
-        window = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)[0]
+        window = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)
         scores, _ = _scores(queries, keys, window, masks, sizes, head, first_query, first_key, FLAGS, BLOCK)
         # The running softmax of Milakov and Gimelshein (2018).
         new_highest = tl.maximum(highest, tl.max(scores, 1))
@@ -171,6 +186,16 @@ def _load_upstream(upstream, sizes, head, first, D: tl.constexpr, WIDTH: tl.cons
 
 
 @triton.jit
+def _add_to_window(
+    base, tile, sizes, head, first_query, first_key, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    offset, rows = _window(sizes, head, first_query, first_key, D, BLOCK)
+    rows, columns = rows[:, None], tl.arange(0, WIDTH)[None, :]
+    inside = (rows >= 0) & (rows < sizes[3]) & (columns < D)
+    tl.atomic_add(base + offset + rows * D + columns, tile, mask=inside, sem="relaxed")
+
+
+@triton.jit
 def query_gradients_kernel(
     inputs,
     masks,
@@ -188,14 +213,12 @@ def query_gradients_kernel(
     queries = _load_queries(inputs, sizes, head, first_query, D, WIDTH, BLOCK)
     d_output, log_sums, products = _load_upstream(upstream, sizes, head, first_query, D, WIDTH, BLOCK)
     d_content, d_position = tl.zeros([BLOCK, WIDTH], tl.float32), tl.zeros([BLOCK, WIDTH], tl.float32)
-    d_step, columns = tl.zeros([BLOCK], tl.float32), tl.arange(0, WIDTH)[None, :]
-    # The shift, undone: for each query and each distance of the window, the key at that distance.
-    unshift = tl.arange(0, 2 * BLOCK)[None, :] - (BLOCK - 1 - tl.arange(0, BLOCK)[:, None])
-    in_tile = (unshift >= 0) & (unshift < BLOCK)
+    d_step, d_nearer = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK, WIDTH], tl.float32)
+    turn = tl.arange(0, BLOCK)[:, None] + tl.arange(0, BLOCK)[None, :] + 1
     start, stop = _key_range(masks, sizes, head, first_query, FLAGS, BLOCK)
     for first_key in range(start, stop, BLOCK):
         keys, values = _load_keys(inputs, sizes, head, first_key, D, WIDTH, BLOCK)
-        window, offset, distances = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)
+        window = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)
         scores, in_other = _scores(queries, keys, window, masks, sizes, head, first_query, first_key, FLAGS, BLOCK)
         d_weights = _dot(d_output, tl.trans(values))
         d_weights = _dropped(d_weights, masks, sizes, head, first_query, first_key, dropout, FLAGS, BLOCK)
@@ -203,11 +226,15 @@ def query_gradients_kernel(
         d_content += _dot(d_scores, keys)
         if SEGMENTS & FLAGS:
             d_step += tl.sum(tl.where(in_other, d_scores, 0.0), 1)
-        by_distance = tl.where(in_tile, tl.gather(d_scores, tl.where(in_tile, unshift, 0), 1), 0.0)
-        d_position += _dot(by_distance, window)
-        inside = (distances[:, None] >= 0) & (distances[:, None] < sizes[3]) & (columns < D)
-        d_window = _dot(tl.trans(by_distance), queries[1])
-        tl.atomic_add(gradients[5] + offset + distances[:, None] * D + columns, d_window, mask=inside, sem="relaxed")
+        folded = tl.gather(d_scores.to(keys.dtype), turn & (BLOCK - 1), 1)  # The rotation, undone.
+        farther, nearer = tl.where(turn >= BLOCK, folded, 0.0), tl.where(turn >= BLOCK, 0.0, folded)
+        d_position += _dot(farther, window[0]) + _dot(nearer, window[1])
+        # One tile's nearer half is the next one's farther half, so their gradients go out together.
+        d_farther = d_nearer + _dot(tl.trans(farther), queries[1])
+        _add_to_window(gradients[5], d_farther, sizes, head, first_query, first_key, D, WIDTH, BLOCK)
+        d_nearer = _dot(tl.trans(nearer), queries[1])
+    after_last = start + tl.cdiv(stop - start, BLOCK) * BLOCK
+    _add_to_window(gradients[5], d_nearer, sizes, head, first_query, after_last, D, WIDTH, BLOCK)
     rows, query_len = first_query + tl.arange(0, BLOCK), sizes[1]
     _store_rows(gradients[0] + head * query_len * D, rows, query_len, d_content, D, WIDTH)
     _store_rows(gradients[1] + head * query_len * D, rows, query_len, d_position, D, WIDTH)
@@ -240,7 +267,7 @@ def key_gradients_kernel(
     for first_query in range(start, stop, BLOCK):
         queries = _load_queries(inputs, sizes, head, first_query, D, WIDTH, BLOCK)
         d_output, log_sums, products = _load_upstream(upstream, sizes, head, first_query, D, WIDTH, BLOCK)
-        window = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)[0]
+        window = _load_window(inputs, sizes, head, first_query, first_key, D, WIDTH, BLOCK)
         scores, _ = _scores(queries, keys, window, masks, sizes, head, first_query, first_key, FLAGS, BLOCK)
         weights = tl.exp(scores - log_sums[:, None])
         kept = _dropped(weights, masks, sizes, head, first_query, first_key, dropout, FLAGS, BLOCK)

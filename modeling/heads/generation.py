@@ -142,9 +142,9 @@ class MemoryGenerationMixin(GenerationMixin):
 
 def keep_positions(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:
     """transformers' `logits_to_keep` on [B, T, C]: 0 is all positions, n the last n, and a tensor lists them."""
-    if isinstance(logits_to_keep, Tensor):
+    if isinstance(logits_to_keep, Tensor) and logits_to_keep.dim():  # The ONNX exporter makes a tensor of the number.
         return hidden[:, logits_to_keep.to(hidden.device)]
-    return hidden[:, -logits_to_keep:] if logits_to_keep else hidden
+    return hidden[:, -int(logits_to_keep) :] if logits_to_keep else hidden
 
 
 def continuation(tokenizer: Any, ids: list[int], prompt_len: int, **options: Any) -> str:

@@ -172,7 +172,6 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-        *,
         attention_mask: Tensor | None = None,
         use_cache: bool | None = None,
         mem_len: int | None = None,

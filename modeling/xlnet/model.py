@@ -152,7 +152,6 @@ class XLNetModel(XLNetPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-        *,
         use_cache: bool | None = None,
         target_positions: Tensor | None = None,
         input_q: Tensor | None = None,

@@ -71,3 +71,33 @@ def test_one_compilation_serves_all_sizes(cls, backend):
             actual = compiled(ids, mems=mems)
         expected = model(ids, mems=mems)
         close((actual[0], list(actual.mems)), (expected[0], list(expected.mems)))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("cls", [*HEADS, xl.TransfoXLModel, xl.XLNetModel])
+@torch.no_grad()
+def test_torchscript_and_its_onnx_work_at_a_fixed_shape(cls, tmp_path):
+    model = tiny(cls, n_layer=2)
+    example, other = (padded([tokens(7), tokens(short)], side) for short, side in ((7, "left"), (3, "right")))
+    if cls is xl.XLNetForMultipleChoice:
+        example, other = ({name: rows[None] for name, rows in inputs.items()} for inputs in (example, other))
+    expected = model(**other)
+    name, real = next(iter(expected)), other["attention_mask"].bool()
+    real = real if expected[name].shape[:2] == real.shape else slice(None)
+    traced = torch.jit.trace(model, example_kwarg_inputs=example, strict=False)
+    close(traced(**other)[name][real], expected[name][real])
+    torch.onnx.export(model, (), tmp_path / "model.onnx", kwargs=example, input_names=list(example), dynamo=False)
+    outputs = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {k: v.numpy() for k, v in other.items()})
+    close(torch.from_numpy(outputs[0])[real], expected[name][real])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("cls", [xl.TransfoXLModel, xl.XLNetModel])
+@torch.no_grad()
+def test_torchscript_carries_the_memory_as_one_tensor(cls):
+    model, ids = tiny(cls, mem_len=4, return_dict=False), tokens(2, 5)
+    states = mems = torch.randn(3, 4, 2, 24)
+    traced = torch.jit.trace(model, example_kwarg_inputs={"input_ids": ids, "mems": states})
+    for _ in range(2):
+        (actual, states), (expected, mems) = traced(input_ids=ids, mems=states), model(ids, mems=mems)
+        close(actual, expected)

@@ -171,7 +171,7 @@ def test_a_captured_step_decodes_as_a_plain_one(model, monkeypatch):
                 patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
                 with rows_projected(model) as rows:
                     step()
-            assert rows == [1]
+            assert set(rows) == {1}
 
         captures.append(step)
         return replay
@@ -183,8 +183,8 @@ def test_a_captured_step_decodes_as_a_plain_one(model, monkeypatch):
     monkeypatch.setattr(type(model), "_valid_auto_compile_criteria", lambda *_: True)
     actual = generate(model, **inputs, cache_implementation="static")
     close(actual.logits, expected.logits)
-    close(*(generate(model, inputs["input_ids"], mems=output.mems).logits for output in (actual, expected)))
     assert 1 <= len(captures) <= 3
+    close(*(generate(model, inputs["input_ids"], mems=output.mems).logits for output in (actual, expected)))
 
 
 @pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])

@@ -1,59 +1,90 @@
 """The Triton core without a GPU: interpreted, and compiled ahead of time."""
 
+import re
+import subprocess
+
 import pytest
 import torch
-from helpers import ROOT, python, tiny, tokens
+from helpers import ROOT, close, python, tiny, tokens
 
 import transformers_xl as xl
+from transformers_xl.modeling.attention import fused
 
 triton = pytest.importorskip("triton")
 TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"}
-A100_SHARED_MEMORY = 163 * 1024
+SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+"""For one program, by compute capability, from the CUDA programming guide."""
 
 
 def test_in_the_interpreter():
-    assert (
-        "21 passed" in python("-m", "pytest", "-q", ROOT / "tests/modeling/triton_checks.py", TRITON_INTERPRET=1).stdout
-    )
+    checks = ROOT / "tests/modeling/triton_checks.py"
+    assert "21 passed" in python("-m", "pytest", "-q", checks, TRITON_INTERPRET=1).stdout
 
 
 def test_the_gpu_benchmark_rehearses():
-    assert "Transformer-XL base" in python(ROOT / "benchmarks/gpu.py", "--rehearse").stdout
+    assert "XLNet-base after 512 tokens" in python(ROOT / "benchmarks/gpu.py", "--rehearse").stdout
 
 
 def signature(argument):
     if isinstance(argument, tuple):
         return tuple(map(signature, argument))
-    return (
-        "*" + TYPES[argument.dtype] if torch.is_tensor(argument) else "fp32" if isinstance(argument, float) else "i32"
-    )
+    return "*" + TYPES[argument.dtype] if torch.is_tensor(argument) else "fp32" if type(argument) is float else "i32"
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_compiles_ahead_of_time_with_every_feature(capability, monkeypatch):
-    from triton.backends.compiler import GPUTarget
-
-    from transformers_xl.modeling.attention import kernels as attention_kernels  # noqa: F401  Before the interpreter is switched on below.
-    from transformers_xl.modeling.attention.fused import Launch
-
+def launches_on(capability, model, monkeypatch):
     launches = []
-    monkeypatch.setattr(
-        Launch, "run", lambda self, kernel, tiled, inputs, *others: launches.append((self, kernel, inputs, others))
-    )
     with monkeypatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
-        model = tiny(xl.XLNetModel, n_layer=1, d_head=64, attn_implementation="triton").bfloat16()
-        model(tokens(2, 9))[0].sum().backward()
+        patch.setattr(fused, "shared_memory", lambda device: SHARED_MEMORY[capability])
+        patch.setattr(fused.Launch, "run", lambda self, kernel, tiled, *rest: launches.append((self, kernel, rest)))
+        model.train()(tokens(2, 9))[0].sum().backward()
+    return launches
+
+
+@pytest.mark.parametrize(
+    "capability, dtype, d_head",
+    [(80, torch.bfloat16, 64), (89, torch.float32, 64), (89, torch.bfloat16, 128), (90, torch.bfloat16, 64)],
+)
+def test_every_feature_compiles_to_tiles_that_fit(capability, dtype, d_head, monkeypatch, tmp_path):
+    from triton.backends.compiler import GPUTarget
+
+    from transformers_xl.modeling.attention import kernels  # Before the interpreter is switched on.
+
+    model = tiny(xl.XLNetModel, n_layer=1, d_head=d_head, dropout=0.1, attn_implementation="triton").to(dtype)
+    launches = launches_on(capability, model, monkeypatch)
     assert len(launches) == 3
-    for launch, kernel, inputs, others in launches:
-        constants = launch.constants | {"FLAGS": 127}
-        types = [*map(signature, (inputs, launch.masks, launch.sizes, launch.dropout, *others)), *["constexpr"] * 4]
-        if capability == 90:  # On a card, Triton makes a constant of any size that is 1, as the batch's may be.
-            types[2] = (*types[2][:-1], "constexpr")
-            constants[2, len(launch.sizes) - 1] = 1
-        source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_stages": 2})
-        assert compiled.asm["cubin"] and "mma" in compiled.asm["ptx"] and compiled.metadata.shared <= A100_SHARED_MEMORY
+    for launch, index, (inputs, *others) in launches:
+        kernel, tile = getattr(kernels, fused.KERNELS[index]), launch.tiles[index]
+        constants = launch.constants | {"FLAGS": 127, "BLOCK": tile.size}
+        types = [*map(signature, (inputs, launch.masks, launch.sizes, launch.dropout, *others))]
+        # On a card, Triton knows that tensors are aligned, and makes a constant of any size that is 1.
+        aligned = {
+            (place, inner) if isinstance(kinds, tuple) else (place,): [["tt.divisibility", 16]]
+            for place, kinds in enumerate(types)
+            for inner, kind in enumerate(kinds if isinstance(kinds, tuple) else [kinds])
+            if kind.startswith("*")
+        }
+        if capability == 90:
+            types[2], constants[2, 5] = (*types[2][:5], "constexpr", *types[2][6:]), 1
+        arguments = dict(zip(kernel.arg_names, types + ["constexpr"] * 4, strict=True))
+        source = triton.compiler.ASTSource(kernel, arguments, constants, aligned)
+        compiled = triton.compile(
+            source, GPUTarget("cuda", capability, 32), {"num_warps": tile.warps, "num_stages": tile.stages}
+        )
+        assert compiled.metadata.shared <= SHARED_MEMORY[capability]
+        assert dtype == torch.float32 or "mma" in compiled.asm["ptx"]
+        if capability == 80:
+            (tmp_path / "kernel").write_bytes(compiled.asm["cubin"])
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel"])
+            assert re.findall(rb"STACK:(\d+)", usage) == [b"0"]  # No register is spilled.
+
+
+def test_a_card_that_holds_no_tile_gets_the_default_core(monkeypatch):
+    model, ids = tiny(xl.XLNetModel, attn_implementation="triton"), tokens(2, 9)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(fused, "shared_memory", lambda device: SHARED_MEMORY[75])
+    monkeypatch.delattr(fused.Launch, "run")
+    close(model(ids)[0], tiny(xl.XLNetModel)(ids)[0])
 
 
 def test_a_cpu_model_is_told_that_it_needs_a_gpu():

@@ -1,13 +1,11 @@
 """The Triton kernels in the interpreter, which must be chosen before Triton is imported. `test_triton.py` runs this."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from helpers import close
 from test_attention import random_case, run
 
-from transformers_xl.modeling.attention.fused import Launch, fused_attention
+from transformers_xl.modeling.attention.fused import Launch, Tile, fused_attention
 from transformers_xl.modeling.attention.masks import Mask
 from transformers_xl.modeling.attention.scores import Keys, naive_attention
 
@@ -19,7 +17,7 @@ def launches(monkeypatch):
 
     def with_small_tiles(self, kernel, *arguments):
         launched.append(kernel)
-        launch(replace(self, constants=self.constants | {"BLOCK": 16}), kernel, *arguments)
+        launch(self._replace(tiles=(Tile(16, 4, 2),) * 3), kernel, *arguments)
 
     monkeypatch.setattr(Launch, "run", with_small_tiles)
     return launched
@@ -90,7 +88,7 @@ def test_dropout_is_the_same_in_both_passes():
 
     def dropped(values):
         torch.manual_seed(1)
-        return fused_attention(tensors[0], replace(keys, values=values), mask, 0.3)[0]
+        return fused_attention(tensors[0], keys._replace(values=values), mask, 0.3)[0]
 
     # One-hot values read the dropped weights out, five keys at a time.
     kept = torch.cat([dropped(columns.expand(2, 1, -1, -1)) for columns in torch.eye(20).split(5, dim=1)], dim=-1) != 0
