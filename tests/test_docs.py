@@ -1,6 +1,6 @@
 """The code in the README, the docs and examples/ runs.
 
-It runs in a folder where the Hub names that it uses are tiny local models. Every `python` block is executed, and every
+It runs in a folder where the Hub names that it uses are small replicas. Every `python` block is executed, and every
 `transformers-xl` line of a `bash` block, for two steps. Full-size jobs are in `console` blocks, whose flags are parsed.
 """
 
@@ -11,7 +11,7 @@ import shlex
 import shutil
 
 import pytest
-from helpers import REFERENCE, ROOT, python, saved_with_tokenizer, shared, story
+from helpers import REFERENCE, ROOT, python, shared, story
 
 import transformers_xl as xl
 from transformers_xl import cli
@@ -23,10 +23,9 @@ SHORT = ["--max-steps", "2", "--per-device-train-batch-size", "2"]
 
 
 @pytest.fixture
-def workplace(tmp_path, monkeypatch):
+def workplace(replicas, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    saved_with_tokenizer(xl.XLNetLMHeadModel, tmp_path / "xlnet/xlnet-base-cased", mem_len=None, n_layer=1)
-    saved_with_tokenizer(xl.TransfoXLLMHeadModel, tmp_path / "transfo-xl/transfo-xl-wt103", n_layer=1)
+    shutil.copytree(replicas, tmp_path, dirs_exist_ok=True)
     for name in ("train.txt", "valid.txt"):
         (tmp_path / name).write_text(story(200))
     for name in ("train.csv", "valid.csv", "new.csv"):

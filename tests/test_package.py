@@ -90,7 +90,7 @@ def test_every_package_that_is_imported_is_declared():
 def test_imports_point_one_way():
     allowed = {
         "modeling": ("modeling.",),
-        "tokenization": ("tokenization.", "modeling.remote_code."),
+        "tokenization": ("tokenization.", "modeling.remote_code.", "modeling.privacy."),
         "conversion": ("conversion.", "hub.cards.", "modeling.", "tokenization."),
     }
     wrong = []

@@ -11,16 +11,17 @@ from transformers.tokenization_utils_base import TruncationStrategy
 from transformers.tokenization_utils_tokenizers import TokenizersBackend
 from transformers.utils.generic import PaddingStrategy
 
+from ..modeling.privacy import PrivatePushes
 from .batch_encoder import BatchEncoder
 
 NO_LENGTH_LIMIT = 2**20
 """The `model_max_length` that stands for "no limit". transformers' 1e30 overflows wherever a caller passes it on."""
 
 
-class RecurrentTokenizer(TokenizersBackend):
+class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
     """The tokenizer of a model without a length limit.
 
-    It reads every spelling of "no limit" (-1, 1e30, `NO_LENGTH_LIMIT`) as such: nothing is cut or padded to it.
+    It reads every spelling of "no limit" (-1, 1e30, its own and the config's) as such: nothing is cut or padded to it.
     """
 
     _tokenizer: Tokenizer
@@ -87,7 +88,7 @@ class RecurrentTokenizer(TokenizersBackend):
 
 
 def _is_unlimited(length: float) -> bool:
-    return length < 0 or length == NO_LENGTH_LIMIT or length >= 2**31 - 1
+    return length < 0 or length in (NO_LENGTH_LIMIT, NO_LENGTH_LIMIT - 1) or length >= 2**31 - 1
 
 
 def _with_version_4_options(positional: Sequence[object], options: dict[str, Any]) -> dict[str, Any]:

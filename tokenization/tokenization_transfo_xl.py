@@ -1,5 +1,6 @@
 """Transformer-XL's word, character and byte tokenizers."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, Self
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import BatchEncoding
 
-from ..modeling.remote_code import joined_source
+from ..modeling.remote_code import is_shipped, save_code
 from .base import RecurrentTokenizer
 from .counting import BYTE_SYMBOLS, count_bytes, count_characters, count_words
 from .pickled_vocabulary import misread_as_latin_1, read_vocabulary
@@ -76,7 +77,6 @@ class TransfoXLTokenizer(RecurrentTokenizer):
                 if kwargs.get(name) is None or str(kwargs[name]) not in ids:
                     kwargs[name] = next((symbol for symbol in candidates if symbol in ids), None)
             self._tokenizer = self._backend(ids, kwargs["unk_token"])
-        kwargs["auto_map"] = {"AutoTokenizer": ["tokenization_transfo_xl.TransfoXLTokenizer", None]}
         super().__init__(
             unit=unit,
             lower_case=self.lower_case,
@@ -260,7 +260,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoTokenizer") -> None:
-        if cls.__module__ != __name__:  # This class always saves its code. A subclass has to ask.
+        if not is_shipped(cls):  # This class always saves its code. A subclass has to ask.
             super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]
 
     def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> BatchEncoding:
@@ -281,8 +281,12 @@ class TransfoXLTokenizer(RecurrentTokenizer):
 
     def _save_pretrained(self, save_directory: Any, file_names: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
         """Overridden to add the code for `trust_remote_code=True`, after the folder is made and before it is pushed."""
-        code = Path(save_directory, Path(__file__).name)
-        code.write_text(joined_source(Path(__file__)), encoding="utf-8")
+        code = save_code(Path(__file__), Path(save_directory), "tokenization_transfo_xl")
+        config = Path(file_names[0])  # Only now is the code's name known, since a user's own file may have it.
+        settings = json.loads(config.read_bytes())
+        if self._auto_class is None:
+            settings["auto_map"] = {"AutoTokenizer": [f"{code.stem}.TransfoXLTokenizer", None]}
+        config.write_text(json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
         return super()._save_pretrained(save_directory, (*file_names, str(code)), *args, **kwargs)
 
 

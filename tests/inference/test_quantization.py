@@ -9,8 +9,8 @@ from helpers import close, tiny, tokens
 from torch import nn
 
 import transformers_xl as xl
+from transformers_xl import quantize
 from transformers_xl.inference.int8_linear import WEIGHT_LIMIT, Int8Linear
-from transformers_xl.inference.quantization import quantize
 
 MODELS = {
     "transfo-xl": lambda: tiny(xl.TransfoXLLMHeadModel, zero_init_mems=False, same_length=False),
@@ -76,7 +76,7 @@ def test_copies_pickles_and_state_dicts(kind):
     for parameter in model.parameters():
         parameter.neg_()
     other = quantize(model)
-    mems = int8(ids).mems
+    mems = other(ids).mems  # With keys that the old weights made.
     other.load_state_dict(int8.state_dict())
     for twin in (other, copy.deepcopy(int8), pickle.loads(pickle.dumps(int8)), quantize(int8)):
         close(twin(ids, mems=mems).logits, int8(ids, mems=list(mems)).logits)
@@ -113,6 +113,8 @@ def test_what_it_cannot_do_is_refused(tmp_path):
         with pytest.raises(ValueError, match="Save the float model"):
             part.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
+    with pytest.raises(RuntimeError, match="Export the float model"):
+        xl.export(int8)
     with pytest.raises(RuntimeError, match="no gradients"):
         int8(inputs_embeds=torch.randn(1, 3, 24, requires_grad=True))
     with pytest.raises(RuntimeError, match="for inference"):

@@ -1,3 +1,4 @@
+import json
 import pickle
 import tracemalloc
 
@@ -74,7 +75,7 @@ def test_trained_tokenizers_pad_save_and_take_no_limit_lengths(kind, tmp_path):
         expected = tokenizer(TEXT, padding=True)
         assert expected == trained(TEXT, padding=True)
         assert tokenizer.decode(tokenizer(TEXT[2], add_special_tokens=False)["input_ids"]) == TEXT[2]
-        for limit in (-1, int(1e30), tokenizer.model_max_length, None):
+        for limit in (-1, int(1e30), tokenizer.model_max_length, xl.TransfoXLConfig().max_position_embeddings, None):
             assert tokenizer(TEXT, padding="max_length", truncation=True, max_length=limit) == expected
         collated = DataCollatorWithPadding(tokenizer)([tokenizer(text) for text in TEXT])
         assert collated["input_ids"].tolist() == expected["input_ids"]
@@ -178,3 +179,11 @@ def test_the_code_ships_as_one_file_that_can_save_itself_again(tmp_path):
         assert remote is not xl.TransfoXLTokenizer
         previous, tokenizer = tokenizer, remote.from_pretrained(folder)
         assert tokenizer(TEXT) == previous(TEXT)
+
+
+def test_a_users_own_file_of_that_name_is_kept(tmp_path):
+    (tmp_path / "tokenization_transfo_xl.py").write_text("mine = 1\n")
+    xl.TransfoXLTokenizer.from_text(TEXT).save_pretrained(tmp_path)
+    assert (tmp_path / "tokenization_transfo_xl.py").read_text() == "mine = 1\n"
+    module = json.loads((tmp_path / "tokenizer_config.json").read_text())["auto_map"]["AutoTokenizer"][0].split(".")[0]
+    assert "class TransfoXLTokenizer" in (tmp_path / f"{module}.py").read_text()

@@ -1,6 +1,7 @@
 """A linear layer that multiplies in 8-bit integers, with one scale for each token and each output channel."""
 
 import warnings
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -29,14 +30,17 @@ class Int8Linear(nn.Module):
             raise RuntimeError("An int8 model is for inference and has no gradients. Train the float model instead.")
         if not input.is_cpu:
             raise RuntimeError(f"An int8 model runs on the CPU, not on {input.device}. Use the float model there.")
+        if torch.compiler.is_exporting():
+            raise RuntimeError("An int8 model cannot be exported. Export the float model instead.")
         if input.dim() < 2 or input.dtype != torch.float32:
-            return self.forward(torch.atleast_2d(input).float()).view(*input.shape[:-1], -1).to(input.dtype)
+            rows = self.forward(torch.atleast_2d(input).float())
+            return rows.view(*input.shape[:-1], self.out_features).to(input.dtype)
         # The kernel spreads 256 levels over the range of its whole input. With each token stretched to [0, 1], these
         # are each token's own levels, whatever else is in the batch.
         low = input.amin(dim=-1, keepdim=True)
         span = input.amax(dim=-1, keepdim=True).sub_(low)
         stretched = (input - low).div_(span).nan_to_num_(0.0)
-        output: Tensor = torch.ops.quantized.linear_dynamic(stretched, self._packed)
+        output: Tensor = torch.ops.quantized.linear_dynamic(stretched, self._packed.weight)
         output.mul_(span).addcmul_(low, self._row_sums)
         return output if self.bias is None else output.add_(self.bias)
 
@@ -57,11 +61,13 @@ class Int8Linear(nn.Module):
         with warnings.catch_warnings(action="ignore"):  # Deprecated, but its successor takes 4x as long for one token.
             zeros = torch.zeros(self.out_features, dtype=torch.long)
             weight = torch._make_per_channel_quantized_tensor(integers, self.scale.double(), zeros, 0)
-            self._packed = torch.ops.quantized.linear_prepack(weight, None)
+            # Wrapped, or `torch.export` would stumble over it before `forward` can say why.
+            self._packed = SimpleNamespace(weight=torch.ops.quantized.linear_prepack(weight, None))
 
     def _state(self) -> dict[str, Tensor]:
         with warnings.catch_warnings(action="ignore"):
-            state = {"int8_weight": torch.ops.quantized.linear_unpack(self._packed)[0].int_repr(), "scale": self.scale}
+            weight, _ = torch.ops.quantized.linear_unpack(self._packed.weight)
+        state = {"int8_weight": weight.int_repr(), "scale": self.scale}
         return state if self.bias is None else state | {"bias": self.bias}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
