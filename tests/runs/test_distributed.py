@@ -1,14 +1,66 @@
 """Real `torchrun` with gloo on loopback, and a real kill."""
 
 import json
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, close, python, run_cli, story
-from safetensors.torch import load_file
-from test_language_modeling import job
+from launched_runs import HELD_OUT, adapt
+from short_runs import OPTIONS, contents, logged, resume, run, weights, write_data
+
+LAUNCHED = ROOT / "tests/runs/launched_runs.py"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def assert_like_one_process(*folders):
+    results = json.loads((folders[0] / "results.json").read_text())
+    for job in OPTIONS:
+        alone = run(job, f"{job}-alone", **HELD_OUT[job])
+        assert results[job]["loss"] == pytest.approx(alone["loss"], abs=1e-4), job
+        for folder in folders:
+            assert logged(folder / job) == pytest.approx(logged(f"{job}-alone"), abs=1e-4), job
+            close(weights(folder / job), weights(f"{job}-alone"), 1e-3)
+            saved, expected = (
+                {name: content for name, content in contents(path).items() if "/" not in name}
+                for path in (folder / job, f"{job}-alone")
+            )
+            assert saved.keys() == expected.keys()
+            assert all(saved[name] == expected[name] for name in saved if name.endswith(".py") or name == "config.json")
+
+
+def test_two_nodes_that_share_no_disk_give_the_results_of_one_process(tmp_path):
+    nodes, port = [tmp_path / "first", tmp_path / "second"], free_port()
+
+    def launch(node):
+        node.mkdir()
+        write_data(node)
+        launcher = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={nodes.index(node)}"]
+        launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        python(*launcher, LAUNCHED, cwd=node, HF_DATASETS_CACHE=node / "cache")
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(launch, nodes))
+    assert_like_one_process(*nodes)
+    for job in OPTIONS:  # Either node's checkpoint is whole, and one process can go on from it.
+        resume(job, f"{job}-moved", resume_from_checkpoint=nodes[1] / job / "checkpoint-3")
+        assert logged(f"{job}-moved") == pytest.approx(logged(f"{job}-alone"), abs=1e-4)
+
+
+def test_a_sharded_run_resumes_and_ends_as_an_ordinary_folder(tmp_path):
+    launcher = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "examples/fsdp.yaml"]
+    python(*launcher, "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}", LAUNCHED)
+    assert_like_one_process(tmp_path)
+    adapt("adapted-alone")
+    close(weights("adapted"), weights("adapted-alone"), 1e-2)
 
 
 def test_two_processes_with_accumulation_give_the_results_of_one(tmp_path):
@@ -23,19 +75,16 @@ def test_two_processes_with_accumulation_give_the_results_of_one(tmp_path):
         assert two[name] == pytest.approx(expected, abs=1e-4), name
 
 
-def test_a_killed_run_resumes_to_the_same_weights(tmp_path, capsys):
-    (tmp_path / "text.txt").write_text(story(400))
-    whole, killed = (
-        job("train", tmp_path / "text.txt", tmp_path / name, "--max-steps", 150, "--save-steps", 5)
-        for name in ("whole", "killed")
-    )
-    run_cli(capsys, *whole)
+def test_a_killed_run_resumes_to_the_same_weights(capsys):
+    line = "train --preset transfo-xl-tiny --train-file text.txt --tgt-len 8 --config-overrides d_model=32,d_inner=32"
+    words = [*line.split(), "--max-steps=90", "--save-steps=5", "--per-device-train-batch-size=2", "--output-dir"]
+    run_cli(capsys, *words, "whole")
     with subprocess.Popen(
-        [sys.executable, "-m", "transformers_xl", *map(str, killed)], stderr=subprocess.DEVNULL
+        [sys.executable, "-m", "transformers_xl", *words, "out"], stderr=subprocess.DEVNULL
     ) as process:
-        while process.poll() is None and not any((tmp_path / "killed").glob("checkpoint-[2-9][05]")):
+        while process.poll() is None and not any(Path("out").glob("checkpoint-[2-9][05]")):
             time.sleep(0.002)
         process.kill()
-    assert not (tmp_path / "killed/model.safetensors").exists()
-    run_cli(capsys, *killed, "--resume-from-checkpoint")
-    close(load_file(tmp_path / "killed/model.safetensors"), load_file(tmp_path / "whole/model.safetensors"), 0)
+    assert not Path("out/model.safetensors").exists()
+    run_cli(capsys, *words, "out", "--resume-from-checkpoint")
+    close(weights(), weights("whole"), 0)

@@ -68,8 +68,7 @@ class MemoryTrainer(ResumingTrainer):
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         started = time.perf_counter()
         with self.accelerator.autocast():
-            model = self.model_wrapped if self.is_fsdp_enabled else self.model
-            metrics = stream_loss(model, dataloader, progress=not self.args.disable_tqdm)
+            metrics = stream_loss(self.model, dataloader, progress=not self.args.disable_tqdm)
         self._reading_since += time.perf_counter() - started
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         return EvalLoopOutput(np.empty(0), None, named, len(dataloader) * dataloader.batch_size)
@@ -111,7 +110,8 @@ class MemoryTrainer(ResumingTrainer):
 
     def _resume_own_state(self, checkpoint: Path | None) -> None:
         self._tokens_read, self._reading_since = 0, time.perf_counter()
-        args, saved = self.args, {}
+        args = self.args
+        saved: dict[str, Tensor] = {}
         if checkpoint and not args.ignore_data_skip and (checkpoint / "scheduler.pt").exists():
             for path in checkpoint.glob(MEMORY_FILES):
                 self._check_layout(path)

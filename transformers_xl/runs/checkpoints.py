@@ -1,23 +1,27 @@
 """A Trainer whose checkpoints are whole and finite, and which resumes from them exactly."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import Trainer
 
 from . import folders
 from .processes import from_all, mirror, staging_in, writes_to
+from .progress import without_library_bars
 from .record import STATE, Checkpoint, Record, checkpoints_in, whole_checkpoint
+from .sharding import ShardingTrainer
 from .watch import Watch
 
 logger = logging.getLogger(__name__)
 
 
-class ResumingTrainer(Trainer):
+class ResumingTrainer(ShardingTrainer):
     """Writes each checkpoint aside and moves it in whole, stops when the loss is not finite, and saves on a signal.
 
     A callback with the methods `save_checkpoint(folder)` and `load_checkpoint(folder)` adds its own state.
@@ -25,10 +29,15 @@ class ResumingTrainer(Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.folder = Path(str(self.args.output_dir))
         self.record, self.watch = Record(), Watch(self)
         self.add_callback(self.watch)
+        self.is_writer = self.is_world_process_zero()
+        self._limit = self.args.save_total_limit
         self._staging: Path | None = None
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.args.output_dir))
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """True, or a run's folder, resumes from its last whole checkpoint."""
@@ -48,7 +57,7 @@ class ResumingTrainer(Trainer):
         self._limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:
             with self.watch.catching_signals():
-                output = super().train(path and str(path), *args, **kwargs)
+                output = super().train(str(path) if path else None, *args, **kwargs)
         finally:
             self.args.save_total_limit = self._limit
         self.watch.check_weights()
@@ -67,6 +76,12 @@ class ResumingTrainer(Trainer):
             best = self.watch.last_good.with_name(f"checkpoint-{state.best_global_step}")
             state.best_model_checkpoint = str(best) if (best / STATE).exists() else state.best_model_checkpoint
         return position
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """A tied weight is saved once, so it is not missing under its other names."""
+        tied = getattr(self.model, "all_tied_weights_keys", ())
+        load_result.missing_keys[:] = [name for name in load_result.missing_keys if name not in tied]
+        super()._issue_warnings_after_load(load_result)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """The rates are this run's, at the checkpoint's place in this run's schedule."""
@@ -88,7 +103,7 @@ class ResumingTrainer(Trainer):
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
-            super()._run_epoch(*args, **kwargs)
+            super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
@@ -102,13 +117,22 @@ class ResumingTrainer(Trainer):
         if self._staging is None:
             super()._push_from_checkpoint(checkpoint_folder)
 
+    @contextmanager
+    def saving(self, what: str) -> Iterator[None]:
+        """torch and safetensors each have their own error for a full disk."""
+        try:
+            with without_library_bars():
+                yield
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise OSError(f"Could not save {what} in {self.folder} ({error}). {self.watch.what_is_kept}.") from error
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self.watch.check_weights()
         state, folder = self.state, Path(self._get_output_dir(trial))
         path = folder / f"checkpoint-{state.global_step}"
         serial = max(from_all(max((found.record.serial for found in checkpoints_in(folder)), default=0)))
         self.record = replace(self.record, serial=serial + 1)
-        with staging_in(self.folder, self.is_writer) as staging:
+        with self.saving(path.name), staging_in(self.folder, self.is_writer) as staging:
             staged, self._staging = staging / path.name, staging
             try:
                 super()._save_checkpoint(model, trial)
@@ -145,7 +169,8 @@ class ResumingTrainer(Trainer):
         own = [one for one in found if one.record.run == self.record.run and (one.path / STATE).exists()]
         needed = own[:1] + [one for one in own[1:] if one.path.name == best]
         spare = [one for one in own if one not in needed]
-        kept = needed + (spare[: max(0, self._limit - len(needed))] if (self._limit or 0) > 0 else spare)
+        limit = self._limit if self._limit and self._limit > 0 else len(own)
+        kept = needed + spare[: max(0, limit - len(needed))]
         for checkpoint in reversed(found):
             if checkpoint not in kept and (self.record.job or checkpoint in own):
                 checkpoint.remove()

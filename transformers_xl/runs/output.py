@@ -57,11 +57,14 @@ def unrecorded_results(folder: Path) -> dict[str, object] | None:
 
 
 def replaceable(folder: Path) -> set[str]:
-    """The files that an earlier run left. Without a manifest, its results and its card are known by their content."""
-    if unrecorded_results(folder) is None:
-        return folders.written_by_us(folder)
-    card = (folder / CARD).read_bytes().rstrip() if (folder / CARD).is_file() else b""
-    return {RESULTS, *[CARD] * (b"\nmodel_id = " in card and card.rpartition(b"\n")[2].startswith(b"| seed |"))}
+    """An earlier run's files. Without a manifest, its results and its card are known by their content."""
+    ours = folders.written_by_us(folder)
+    if (folder / "config.json").exists():  # Left there, these would be read as part of the new model.
+        ours |= {*MODEL_FILES, "added_tokens.json", "special_tokens_map.json"}
+    if unrecorded_results(folder) is not None:
+        card = (folder / CARD).read_bytes().rstrip() if (folder / CARD).is_file() else b""
+        ours |= {RESULTS, *[CARD] * (b"\nmodel_id = " in card and card.rpartition(b"\n")[2].startswith(b"| seed |"))}
+    return ours
 
 
 def free_name(name: str, folder: Path, ours: set[str]) -> str:

@@ -1,8 +1,66 @@
 """Showing how training goes: a bar while it runs, and a picture afterwards."""
 
-from collections.abc import Mapping, Sequence
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.utils import logging
+
+UNSHOWN = re.compile(r"epoch|.*_runtime|.*_(samples|steps)_per_second")
+SHORT_NAMES = {"bits_per_token": "bits", "learning_rate": "rate", "grad_norm": "norm", "tokens_per_second": "tokens/s"}
+
+
+class Progress(TrainerCallback):
+    """One line on standard error for each log entry, and a bar if that is a terminal."""
+
+    def __init__(self) -> None:
+        self.bar = tqdm(disable=True)
+
+    def close(self) -> None:
+        self.bar.close()
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        hidden = args.disable_tqdm or not state.is_world_process_zero or None
+        self.bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", leave=False, disable=hidden)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.bar.update()
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.close()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = {name: value for name, value in kwargs["logs"].items() if not UNSHOWN.fullmatch(name)}
+        if state.is_world_process_zero and "train_loss" not in logs:
+            cells = [
+                f"{SHORT_NAMES.get(name, name)} {_number(value)}" for name, value in logs.items() if value is not None
+            ]
+            tqdm.write("  ".join([f"step {state.global_step}/{state.max_steps}", *cells]), sys.stderr)
+
+
+def _number(value: object) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.0f}" if 1e3 <= value < 1e9 else f"{value:.4g}"
+
+
+@contextmanager
+def without_library_bars() -> Iterator[None]:
+    """transformers draws a bar for every model that it reads or writes."""
+    were_shown = logging.is_progress_bar_enabled()
+    if were_shown:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_shown:
+            logging.enable_progress_bar()
 
 
 def draw_loss(history: Sequence[Mapping[str, float]], path: Path) -> None:

@@ -8,24 +8,26 @@ import logging
 import shlex
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
-from transformers import TrainingArguments, set_seed
+from transformers import PrinterCallback, ProgressCallback, TrainingArguments, set_seed
 
 from ..hub.pushing import push
 from . import output, processes, settings
 from .checkpoints import ResumingTrainer
 from .loading import load_config, load_tokenizer
 from .presets import Preset
+from .progress import Progress
 from .record import Checkpoint, Record, checkpoints_in, whole_checkpoint
 from .watch import Interrupted
 
 logger = logging.getLogger(__name__)
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 Results = dict[str, Any]
 LAST_CHECKPOINT = ("true", "last", "latest", "auto")
 UNRECORDED_RECIPE = ("tokenizer", "eval_mem_len", "seq_len", "reuse_len", "num_predict", "vocab_size")
@@ -56,7 +58,7 @@ def training_job(
                 signature.bind(**given)
             with Run(job.__name__, defaults, given, may_change) as run:
                 try:
-                    return cast(Any, job)(run, **run.options, **run.given)  # type: ignore[no-any-return]
+                    return cast(Callable[..., Results], job)(run, **run.options, **run.given)
                 except _AlreadyFinished as finished:
                     return run.pushed(finished.args[0] | {"output_dir": str(run.folder)})
 
@@ -97,13 +99,9 @@ class Run(ExitStack):
         self.record.options = {name: settings.plain(self.options[name]) for name in own}
         self.record.given = settings.storable(self.given)
         self._applied: list[str] = []
-        if stored.job:
-            changed = settings.differences(settings.plain(self._known(defaults)) | stored.options, self.options, own)
+        if stored.job:  # An option that is newer than the record had its default.
+            changed = settings.differences({**defaults, **stored.options}, self.options, own)
             self._accept(changed, refused=changed.keys() - set(may_change))
-
-    @staticmethod
-    def _known(defaults: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in defaults.items() if value is not inspect.Parameter.empty}
 
     def _find_checkpoint(self, overwrite: bool, tokenizer: Any) -> Checkpoint | None:
         request, found = self._typed.get("resume_from_checkpoint"), None
@@ -229,9 +227,12 @@ class Run(ExitStack):
             ignored = f" Not applied: {'; '.join(self._applied)}." if self._applied else ""
             logger.warning("The run in %s has finished. To train on, raise --max-steps.%s", self.folder, ignored)
             raise _AlreadyFinished(results[0])
-        if self.checkpoint:
+        if self.checkpoint and processes.rank() == 0:
             logger.warning("Resuming from %s%s", self.checkpoint, "".join(f"; {text}" for text in self._applied) + ".")
         trainer.record = self.record
+        for stock in (PrinterCallback, ProgressCallback):
+            if trainer.pop_callback(stock):
+                trainer.add_callback(self.enter_context(closing(Progress())))
         try:
             outcome = trainer.train(resume_from_checkpoint=self.checkpoint)
         except Interrupted as stop:
@@ -240,6 +241,7 @@ class Run(ExitStack):
             launcher = " with the same launcher" * (self.arguments.world_size > 1)
             raise Interrupted(f"{stop} To go on{launcher}: {shlex.join(words)}", stop.signal_number) from None
         self.staging = self.enter_context(processes.staging_in(self.folder, trainer.is_writer))
+        trainer.unshard()
         logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         return {
             "steps": outcome.global_step,
@@ -253,7 +255,8 @@ class Run(ExitStack):
         """Save the model with its card, results and loss curve. Push last, so that a failed push loses nothing."""
         if scores.get("loss") is not None and not np.isfinite(scores["loss"]):
             trainer.watch.fail("The validation loss is")
-        results = output.save(trainer, self.staging, {**scores, **results}, scores, origin, card)
+        with trainer.saving("the model"):
+            results = output.save(trainer, self.staging, {**scores, **results}, scores, origin, card)
         return self.pushed(results | {"output_dir": str(self.folder)})
 
     def pushed(self, results: Results) -> Results:

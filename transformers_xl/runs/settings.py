@@ -104,12 +104,18 @@ def default_of(name: str) -> Any:
 
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
     """A phrase for each of `names` whose value differs."""
-    pairs = {name: (stored.get(name), plain(given.get(name))) for name in names}
+    pairs = {name: (_single(stored.get(name)), _single(given.get(name))) for name in names}
     return {
         name: f"{flag(name)} was {'not given' if old is None else old} and is now {new}"
         for name, (old, new) in pairs.items()
         if old != new and not _same_file(old, new)
     }
+
+
+def _single(value: Any) -> Any:
+    """The command line passes one file as a list, and Python callers may not."""
+    value = plain(value)
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _same_file(old: Any, new: Any) -> bool:

@@ -66,10 +66,13 @@ class Watch(TrainerCallback):
             torch.distributed.all_reduce(mine, torch.distributed.ReduceOp.MAX)
         return mine.tolist()
 
+    @property
+    def what_is_kept(self) -> str:
+        return f"The last good checkpoint is {self.last_good}" if self.last_good else "There is no checkpoint yet"
+
     def fail(self, what: str) -> None:
-        kept = f"The last good checkpoint is {self.last_good}" if self.last_good else "There is no checkpoint yet"
         step = self.trainer.state.global_step
-        raise Diverged(f"{what} not finite at step {step}, so training stopped. {kept}. Try a lower --learning-rate.")
+        raise Diverged(f"{what} not finite at step {step}. Try a lower --learning-rate. {self.what_is_kept}.")
 
     def check_weights(self) -> None:
         model: Any = self.trainer.model

@@ -1,0 +1,49 @@
+"""What `test_distributed.py` runs on two nodes, or sharded: a signal to one process stops each job, which resumes."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from short_runs import OPTIONS, after_step, resume, run
+from torch.distributed.tensor import DTensor
+
+STREAMS = {"validation_file": "text.txt", "per_device_eval_batch_size": 4 // int(os.environ.get("WORLD_SIZE", 1))}
+HELD_OUT = {
+    "train": {**STREAMS, "eval_steps": 2},
+    "pretrain": STREAMS,
+    "finetune": {"validation_file": "rows.csv", "max_eval_samples": 33, "eval_steps": 2},  # Uneven shares.
+}
+
+
+def adapt(folder):
+    """Both the adapters and the scale of the targets are merged into the weights after training."""
+    rows = Path("rows.csv").read_text().replace(",coal", ",900").replace(",other", ",100")
+    Path(file := f"numbers{os.environ.get('RANK')}.csv").write_text(rows)
+    options = {"preset": None, "config_overrides": None, "model": "finetune", "task": "regression", "lora": True}
+    return run("finetune", folder, train_file=file, validation_file=file, **options)
+
+
+def stop_last_process(model):
+    assert isinstance(next(model.parameters()), DTensor) == ("ACCELERATE_USE_FSDP" in os.environ)
+    if os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    results = {}
+    for job in OPTIONS:
+        with after_step(3, stop_last_process), pytest.raises(KeyboardInterrupt, match="step 3"):
+            run(job, job, save_total_limit=9, **HELD_OUT[job])
+        results[job] = resume(job, job)
+    if "ACCELERATE_USE_FSDP" in os.environ:
+        adapt("adapted")
+    else:
+        Path("own.txt").write_text(Path("text.txt").read_text() + "coal\n" * int(os.environ["RANK"]))
+        with pytest.raises(ValueError, match="not the same on every node"):
+            run("train", train_file="own.txt")
+    if os.environ["RANK"] == "0":
+        Path("results.json").write_text(json.dumps(results))
+    torch.distributed.destroy_process_group()
