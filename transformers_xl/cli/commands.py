@@ -2,7 +2,9 @@
 
 import inspect
 import os
+import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -13,10 +15,11 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
+from ..runs.settings import flag
 from .options import Parser, UsageError
 from .printing import as_json, as_tables
 
-MISTAKES = (ValueError, OSError, StrictDataclassError, SafetensorError, ImportError)
+MISTAKES = (ValueError, OSError, StrictDataclassError, SafetensorError, ImportError, FloatingPointError)
 
 
 @dataclass(frozen=True)
@@ -24,32 +27,91 @@ class Command:
     summary: str
     functions: tuple[str, ...]
     """Each as `module:name`, imported when it is needed."""
+    examples: tuple[str, ...]
     positional: tuple[str, ...] = ()
 
 
 COMMANDS = {
-    "demo": Command("train, reload and use both models on text that ships with Python", ("cli.demo:demo",)),
-    "train": Command("train Transformer-XL on a corpus", ("language.jobs:train",)),
-    "pretrain": Command("pretrain XLNet with the permutation objective", ("language.jobs:pretrain",)),
-    "finetune": Command("fine-tune on a benchmark or your own files", ("tasks.finetuning:finetune",)),
+    "demo": Command(
+        "train, reload and use both models on text that ships with Python",
+        ("cli.demo:demo",),
+        ("", "--output-dir demo-output"),
+    ),
+    "train": Command(
+        "train Transformer-XL on a corpus",
+        ("language.jobs:train",),
+        (
+            "--preset transfo-xl-tiny --train-file train.txt --output-dir model",
+            "--model model --train-file more.txt --output-dir tuned",
+            "--output-dir model --resume-from-checkpoint",
+        ),
+    ),
+    "pretrain": Command(
+        "pretrain XLNet with the permutation objective",
+        ("language.jobs:pretrain",),
+        (
+            "--preset xlnet-tiny --train-file train.txt --output-dir xlnet",
+            "--output-dir xlnet --resume-from-checkpoint",
+        ),
+    ),
+    "finetune": Command(
+        "fine-tune on a benchmark or your own files",
+        ("tasks.finetuning:finetune",),
+        (
+            "--model xlnet/xlnet-base-cased --task sst2 --output-dir sst2",
+            "--model xlnet --task classification --train-file train.csv --output-dir tuned",
+        ),
+    ),
     "evaluate": Command(
         "a language model's loss on --file, or a fine-tuned model's scores on --task",
-        ("tasks.finetuning:evaluate_task", "language.jobs:evaluate_file"),
+        ("tasks.evaluation:evaluate_task", "language.jobs:evaluate_file"),
+        ("--model model --file test.txt --mem-len 640", "--model sst2 --task sst2"),
     ),
-    "predict": Command("predict for each row of a file", ("tasks.prediction:predict",)),
-    "generate": Command("continue a prompt", ("inference.texts:generate_text",)),
-    "fill": Command("fill several blanks jointly with XLNet", ("inference.texts:fill_text",)),
-    "score": Command("the log-probability of texts", ("inference.texts:score_texts",)),
-    "inspect": Command("draw a model's attention on a text", ("inference.inspection:inspect_model",)),
-    "convert": Command("convert an original checkpoint", ("cli.commands:convert",), ("source", "dest")),
-    "push": Command("push a model folder to the Hub", ("hub.pushing:push",), ("folder", "repo_id")),
+    "predict": Command(
+        "predict for each row of a file",
+        ("tasks.prediction:predict",),
+        ("--model tuned --file new.csv --output-file labelled.csv",),
+    ),
+    "generate": Command(
+        "continue a prompt",
+        ("inference.texts:generate_text",),
+        ('--model model --prompt "The mill" --max-new-tokens 200 --stream',),
+    ),
+    "fill": Command(
+        "fill several blanks jointly with XLNet",
+        ("inference.texts:fill_text",),
+        ('--model xlnet --text "The _ _ stands on the river."',),
+    ),
+    "score": Command(
+        "the log-probability of texts",
+        ("inference.texts:score_texts",),
+        ('--model model --text "the mill turns" "turns mill the"', "--model model --file lines.txt"),
+    ),
+    "inspect": Command(
+        "draw a model's attention on a text",
+        ("inference.inspection:inspect_model",),
+        ('--model model --text "the miller sold flour near the bridge"',),
+    ),
+    "convert": Command(
+        "convert an original checkpoint",
+        ("cli.commands:convert",),
+        ("xlnet_cased_L-12_H-768_A-12.zip xlnet-base",),
+        ("source", "dest"),
+    ),
+    "push": Command(
+        "push a model folder to the Hub",
+        ("hub.pushing:push",),
+        ("model my-name/my-model --private",),
+        ("folder", "repo_id"),
+    ),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for a wrong command line, and 1 for any other mistake."""
-    name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if name in ("-h", "--help", "--version"):
+    """Returns the exit status: 2 for a wrong command line, 1 for any other error, and 128 plus a signal's number."""
+    line = list(sys.argv[1:] if argv is None else argv)
+    name, *words = [word for word in line if word != "--traceback"] or ["--help"]
+    if name in ("-h", "--help", "--help-all", "--version"):
         print(metadata.version("transformers-xl") if name == "--version" else _overview())
         return 0
     try:
@@ -57,14 +119,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UsageError(f"there is no command {name!r}. Choose from: {', '.join(COMMANDS)}.")
         function, options = _parse(name, words)
         wants_json = options.pop("json", False)
-        with redirect_stdout(sys.stderr):  # Trainer prints its progress.
+        with redirect_stdout(sys.stderr):  # Libraries print their progress.
             result = function(**options)
-    except MISTAKES as error:
+    except (*MISTAKES, KeyboardInterrupt) as error:
+        if "--traceback" in line:
+            traceback.print_exc()
+        if isinstance(error, KeyboardInterrupt):
+            print(f"transformers-xl: interrupted. {error}".rstrip(), file=sys.stderr)
+            return 128 + getattr(error, "signal_number", signal.SIGINT)
         print(f"transformers-xl: error: {' '.join(str(error).split())}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        print("transformers-xl: interrupted", file=sys.stderr)
-        return 130
     if int(os.environ.get("RANK", 0)) == 0:
         print(as_json(result) if wants_json else result["text"] if name == "generate" else as_tables(result))
     if argv is None and torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -87,7 +151,9 @@ def _parse(name: str, words: Sequence[str]) -> tuple[Callable[..., Any], dict[st
     command = COMMANDS[name]
     functions = [_load(reference) for reference in command.functions]
     described = [_load("conversion.converter:convert"), _hub_options] if name == "convert" else functions
-    parser = Parser(described, command.positional, prog=f"transformers-xl {name}", description=command.summary)
+    parser = Parser(
+        described, command.positional, command.examples, prog=f"transformers-xl {name}", description=command.summary
+    )
     options = parser.parse(words)
     if name != "evaluate":
         return functions[0], options
@@ -100,7 +166,7 @@ def _parse(name: str, words: Sequence[str]) -> tuple[Callable[..., Any], dict[st
             parser.error("--task takes one --file")
     function, mode = (functions[0], "--task") if "task" in options else (functions[1], "--file")
     for option in options.keys() - inspect.signature(function).parameters.keys() - {"json"}:
-        parser.error(f"--{option.replace('_', '-')} does not go with {mode}")
+        parser.error(f"{flag(option)} does not go with {mode}")
     return function, options
 
 
@@ -110,7 +176,14 @@ def _hub_options(
     hub_token: str | None = None,
     hub_private_repo: bool | None = None,
 ) -> dict[str, Any] | None:
-    """Trainer's names for the arguments of `push`."""
+    """Trainer's names for the arguments of `push`.
+
+    Args:
+        push_to_hub: Push the result to the Hub.
+        hub_model_id: The repository, by default the folder's name.
+        hub_token: A Hub token, in place of the saved login.
+        hub_private_repo: Keep the repository private.
+    """
     return {"repo_id": hub_model_id, "token": hub_token, "private": hub_private_repo} if push_to_hub else None
 
 

@@ -26,20 +26,26 @@ def _cell(value: Any) -> str:
         return ", ".join(f"{key}={_cell(item)}" for key, item in value.items())
     if isinstance(value, list):
         return " ".join(map(_cell, value))
-    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    text = f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)
     return "".join(char if char.isprintable() else " " for char in text)
 
 
 def as_tables(result: Mapping[str, Any]) -> str:
-    """Single values as two columns, and each list of records as a table of its own."""
-    records = [
-        value for value in result.values() if isinstance(value, list) and value and isinstance(value[0], Mapping)
-    ]
-    single = [[key, _cell(value)] for key, value in result.items() if value not in (None, [], {}, *records)]
-    tables = [single] + [
-        [list(rows[0]), *([_shortened(_cell(v)) for v in row.values()] for row in rows)] for rows in records
-    ]
-    return "\n\n".join(_aligned(table) for table in tables if table)
+    """Single values as two columns, and each list of records or matrix as a table of its own."""
+    single, tables = [], []
+    for key, value in result.items():
+        first = value[0] if isinstance(value, list) and value else None
+        if isinstance(first, Mapping):
+            names = list(dict.fromkeys(name for row in value for name in row))
+            tables.append([names, *([row.get(name) for name in names] for row in value)])
+        elif isinstance(first, list) and key.endswith("confusion_matrix"):
+            labels = [row["label"] for row in result[key.replace("confusion_matrix", "per_class")]]
+            rows = ([label, *row] for label, row in zip(labels, value, strict=True))
+            tables.append([[key.replace("confusion_matrix", "true \\ predicted"), *labels], *rows])
+        elif value not in (None, [], {}):
+            single.append([key, _cell(value)])
+    shortened = [[[_shortened(_cell(cell)) for cell in row] for row in table] for table in tables]
+    return "\n\n".join(_aligned(table) for table in (single, *shortened) if table)
 
 
 def _shortened(text: str) -> str:
