@@ -48,7 +48,7 @@ class _NoSingleTable(Tensor):
         return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
     @classmethod
-    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("An adaptive embedding has a table for each cluster. Call it, or use its `emb_layers`.")
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -59,6 +59,16 @@ class TransfoXLPreTrainedModel(RecurrentPreTrainedModel):
         else:
             super()._init_weights(module)
 
+    def get_submodule(self, target: str) -> nn.Module:
+        """PEFT's prompt tuning asks for BERT's embedding. Failing that it takes a bare table, and misses the scale.
+
+        Args:
+            target: A dotted path.
+        """
+        if target == "embeddings.word_embeddings" and not hasattr(self, "embeddings"):
+            return self.get_input_embeddings()
+        return super().get_submodule(target)
+
     def resize_token_embeddings(  # type: ignore[override]
         self,
         new_num_tokens: int | None = None,
@@ -99,7 +109,7 @@ class TransfoXLPreTrainedModel(RecurrentPreTrainedModel):
     @classmethod
     def register_for_auto_class(cls, auto_class: str | type = "AutoModel") -> None:
         if not is_shipped(cls):  # The config saves the code of these. A subclass has to ask.
-            super().register_for_auto_class(auto_class)
+            super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]
 
     def reset_memory_length(self, mem_len: int) -> None:
         """Set the config's `mem_len`.

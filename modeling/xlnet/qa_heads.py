@@ -70,7 +70,7 @@ class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel):
         text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
         switches = use_mems, output_attentions, output_hidden_states
         base = self.transformer(*text, *switches, return_dict=True, use_cache=use_cache, mem_len=mem_len)
-        start_logits, end_logits = self.qa_outputs(base.last_hidden_state).movedim(-1, 0).contiguous().unbind()
+        start_logits, end_logits = self.qa_outputs(base.last_hidden_state).permute(2, 0, 1).contiguous().unbind()
         loss = None
         if start_positions is not None and end_positions is not None:
             real = padding_mask(attention_mask, input_mask, *start_logits.shape)

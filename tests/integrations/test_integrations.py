@@ -3,10 +3,10 @@
 import pytest
 import torch
 from helpers import close, padded, saved_with_tokenizer, story, tiny, tokens
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from sentence_transformers import SentenceTransformer
 from test_heads import HEADS, labelled
-from transformers import AutoModelForCausalLM, pipeline
+from transformers import AutoModelForCausalLM, QuantoConfig, pipeline
 
 import transformers_xl as xl
 
@@ -38,6 +38,7 @@ def same(actual, expected):
         ],
         ("token-classification", xl.XLNetForTokenClassification, TEXTS, {}),
         ("token-classification", xl.XLNetForTokenClassification, TEXTS, {"aggregation_strategy": "first"}),
+        ("token-classification", xl.TransfoXLForTokenClassification, TEXTS, {}),
         ("fill-mask", xl.XLNetLMHeadModel, [f"<mask> {text}" for text in TEXTS], {}),
         *[
             (
@@ -128,6 +129,14 @@ def test_caches_follow_adapter_switches(cls):
     assert model.generate(input_ids=ids, max_new_tokens=3, min_new_tokens=3).shape == (2, 8)
 
 
+@pytest.mark.parametrize("options", [{}, {"cutoffs": [], "div_val": 1, "d_embed": 24}], ids=str)
+def test_prompt_tuning_embeds_as_the_model_does(options):
+    base, ids = tiny(xl.TransfoXLLMHeadModel, **options), tokens(1, 5)
+    model = get_peft_model(base, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    embedded = torch.cat([model.get_prompt(1), base.get_input_embeddings()(ids)], dim=1)
+    close(model(input_ids=ids).logits, base(inputs_embeds=embedded).logits)
+
+
 @pytest.mark.parametrize("cls", [xl.TransfoXLModel, xl.XLNetModel])
 def test_sentence_transformers(cls, tmp_path):
     encoder = SentenceTransformer(saved_with_tokenizer(cls, tmp_path / "model"))
@@ -167,5 +176,17 @@ def test_int8_reaches_attention(cls):
         for name, parameter in model.named_parameters()
         if "_attn" in name and "weight" in name and parameter.dim() > 1
     ]
+    actual, expected = (m(ids, mems=m(ids).mems).logits for m in (model, exact))
+    assert 0 < (actual - expected).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("cls", LANGUAGE_MODELS)
+@torch.no_grad()
+def test_quanto_reaches_attention(cls, tmp_path):
+    quanto = pytest.importorskip("optimum.quanto")
+    exact, ids = cls(tiny(cls).config).eval(), tokens(2, 6)
+    exact.save_pretrained(tmp_path)
+    model = cls.from_pretrained(tmp_path, quantization_config=QuantoConfig(weights="int8"))
+    assert any("_attn" in name and isinstance(module, quanto.QLinear) for name, module in model.named_modules())
     actual, expected = (m(ids, mems=m(ids).mems).logits for m in (model, exact))
     assert 0 < (actual - expected).abs().max() < 0.02

@@ -10,12 +10,11 @@ from helpers import TRANSFO_XL, VOCAB, close, padded, randomise, tiny, tokens
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import transformers_xl as xl
-from transformers_xl.modeling.transfo_xl.heads import TransfoXLForTokenClassification
 
 HEADS = [
     xl.TransfoXLLMHeadModel,
     xl.TransfoXLForSequenceClassification,
-    TransfoXLForTokenClassification,
+    xl.TransfoXLForTokenClassification,
     xl.XLNetLMHeadModel,
     xl.XLNetForSequenceClassification,
     xl.XLNetForTokenClassification,
