@@ -1,6 +1,6 @@
 """One implementation on one workload, in a process of its own. `speed.py` sends it a word at a time.
 
-This file also runs under transformers 4.37.2, where this package is not installed.
+This file also runs under transformers 4.37.2, where this package is not installed, and under its last release.
 """
 
 import json
@@ -17,21 +17,21 @@ import transformers
 from measuring import PeakMemory, TokenClock
 from profiling import profile
 
-NEW_TOKENS = 5
-
 
 class Contestant:
     def __init__(self, folder: Path, variant: str) -> None:
         self.work = torch.load(folder / "work.pt")
         library: Any = transformers
-        if variant not in ("peer", "compiled"):
+        if variant not in ("peer", "compiled", "gpt2"):
             import transformers_xl as library
-        torch.backends.mkldnn.enabled = variant != "plain"
-        self.model = getattr(library, self.work["model_class"]).from_pretrained(folder)
+        if variant == "gpt2":
+            self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**self.work["gpt2"])).eval()
+        else:
+            self.model = getattr(library, self.work["model_class"]).from_pretrained(folder)
         for parameter in self.model.parameters():  # Out of the memory-mapped file, so that no run pays for reading it.
-            parameter.data = parameter.data.to(torch.bfloat16 if variant == "bfloat16" else torch.float32, copy=True)
+            parameter.data = parameter.data.clone()
         if variant == "int8":
-            self.model = torch.ao.quantization.quantize_dynamic(self.model, {torch.nn.Linear})
+            self.model = library.quantize(self.model)
         if variant == "compiled":  # Layer by layer, which compiles once for all of them.
             base = self.model.transformer if hasattr(self.model, "transformer") else self.model
             for layer in base.layer if hasattr(base, "layer") else base.layers:
@@ -52,7 +52,7 @@ class Contestant:
     def run(self) -> float:
         """Seconds for one batch, or for one generated token."""
         if self.work["kind"] == "generation":
-            times = self._generate(NEW_TOKENS + 1).times
+            times = self._generate(self.work["new_tokens"] + 1).times
             return statistics.median(later - earlier for earlier, later in pairwise(times))
         training, started = self.work["kind"] == "training", time.perf_counter()
         self.model.train(training)
@@ -88,6 +88,7 @@ class Contestant:
         def next_token() -> None:
             nonlocal mems
             mems = self.model(**self.model.prepare_inputs_for_generation(prompt, mems=mems)).mems
+            mems = mems._for_the_same_model()  # As `generate` does.
 
         next_token()  # The first step makes room in the memory.
         return profile(next_token, repeats=1)

@@ -11,10 +11,10 @@ import torch
 PARTS = ("Dense", "Attention", "Dropout draws", "Optimizer", "Other")
 FLASH = "aten::_scaled_dot_product_flash_attention_for_cpu"
 PART_OF = dict.fromkeys(("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise"), "Dense")
-PART_OF |= {"aten::bmm": "Attention", FLASH: "Attention"}
+PART_OF |= {"aten::bmm": "Attention", "aten::baddbmm": "Attention", FLASH: "Attention"}
 PART_OF |= {"aten::random_": "Dropout draws", "aten::_fused_adamw_": "Optimizer"}
-STRIP = 16
-"""A batched product with this many columns is a dense layer in strips; no workload has so few keys."""
+FEW_ROWS = 16
+"""A batched product with at most this many columns is a dense layer, turned round; no workload has so few keys."""
 
 
 def profile(run: Callable[[], Any], repeats: int) -> dict[str, Any]:
@@ -29,10 +29,10 @@ def profile(run: Callable[[], Any], repeats: int) -> dict[str, Any]:
         part = PART_OF.get(event.key)
         if part in ("Dense", "Attention"):
             rows, right = _operands(event.key, event.input_shapes)
+            if "bmm" in event.key and (columns := event.input_shapes[1 + ("add" in event.key)][-1]) <= FEW_ROWS:
+                part, rows, right = "Dense", columns, math.prod(event.input_shapes["add" in event.key])
             operations += event.count * 2 * rows * right
             read += event.count * 4 * right
-            if event.key == "aten::bmm" and event.input_shapes[1][-1] == STRIP:
-                part = "Dense"
         if part:
             seconds[part] += event.self_cpu_time_total / 1e6
     seconds["Other"] = total - seconds.total()
@@ -42,6 +42,6 @@ def profile(run: Callable[[], Any], repeats: int) -> dict[str, Any]:
 
 def _operands(name: str, shapes: list[list[int]]) -> tuple[int, int]:
     """How many rows meet each entry of the right operand, and how many entries that has."""
-    left, right = shapes[1:3] if "addmm" in name else shapes[:2]
+    left, right = shapes[1:3] if "add" in name else shapes[:2]
     rows = left[-2] if name in ("aten::bmm", FLASH) else math.prod(left[:-1])
     return rows, math.prod(right) * (2 if name == FLASH else 1)  # Keys and values.

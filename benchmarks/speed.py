@@ -4,6 +4,7 @@ docs/performance.md.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import timeit
@@ -22,7 +23,9 @@ import transformers_xl as xl
 from transformers_xl.modeling.processor import linear
 
 TOLERANCE = 1e-4
-LOWER_PRECISION = ("bfloat16", "int8")
+INEXACT = ("int8", "gpt2")
+RELEASE = "68f280e"
+OPPONENTS = ("release", "peer", "compiled")
 
 
 def machine_rates() -> dict[str, float]:
@@ -41,7 +44,9 @@ def prepare(workload: Workload, layers: int, data: Data, folder: Path) -> None:
     torch.manual_seed(0)
     config = (xl.XLNetConfig if workload.is_xlnet else xl.TransfoXLConfig)(**workload.config, n_layer=layers)
     getattr(xl, workload.model_class)(config).save_pretrained(folder)
-    work = {name: getattr(workload, name) for name in ("model_class", "kind", "carries_memory")}
+    work = {name: getattr(workload, name) for name in ("model_class", "kind", "carries_memory", "new_tokens")}
+    sizes = {"n_embd": config.d_model, "n_head": config.n_head, "n_inner": config.d_inner, "n_layer": layers}
+    work["gpt2"] = sizes | {"vocab_size": config.vocab_size}
     work["batches"] = batches = workload.batches(data)
     if workload.carries_memory:
         work["mems"] = [
@@ -58,9 +63,9 @@ def ask(process: Any, word: str) -> Any:
     return json.loads(answer)
 
 
-def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, Any]:
+def measure(workload: Workload, arguments: argparse.Namespace, release: str) -> dict[str, Any]:
     layers = arguments.layers or workload.layers
-    variants = ["ours", "plain", "peer", *([] if arguments.no_compile else ["compiled"]), *workload.also]
+    variants = ["ours", *arguments.against, *workload.also]
     with TemporaryDirectory() as name, ExitStack() as stack:
         folder, processes = Path(name), {}
         prepare(workload, layers, Data(arguments.mrpc_dir, arguments.tokenizer), folder)
@@ -68,16 +73,16 @@ def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, Any]
             is_old = variant in ("peer", "compiled") and not workload.is_xlnet
             python = arguments.transformers4_python if is_old else sys.executable
             command = [python, str(Path(__file__).with_name("contestant.py")), name, variant]
+            environment = os.environ | ({"PYTHONPATH": release} if variant == "release" else {})
             processes[variant] = stack.enter_context(
-                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
             )
         for process in processes.values():
             ask(process, "output")
             ask(process, "run")  # Compilation and caches.
-        errors = {
-            v: float((torch.load(folder / f"{v}.pt") - torch.load(folder / "peer.pt")).abs().max()) for v in variants
-        }
-        if not all(error <= TOLERANCE for variant, error in errors.items() if variant not in LOWER_PRECISION):
+        ours = torch.load(folder / "ours.pt")
+        errors = {variant: float((torch.load(folder / f"{variant}.pt") - ours).abs().max()) for variant in variants}
+        if not all(error <= TOLERANCE for variant, error in errors.items() if variant not in INEXACT):
             raise RuntimeError(f"The outputs of {workload.title} disagree: {errors}")
         rounds = [
             {variant: ask(process, "run") for variant, process in processes.items()} for _ in range(arguments.rounds)
@@ -92,6 +97,11 @@ def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, Any]
         }
 
 
+def install_release(commit: str, folder: str) -> None:
+    source = f"git+{Path(__file__).resolve().parent.parent.as_uri()}@{commit}"
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, source], check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
@@ -100,12 +110,16 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="xlnet/xlnet-base-cased")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--layers", type=int, help="the same depth for every workload")
-    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peer")
+    parser.add_argument("--against", nargs="+", choices=OPPONENTS, default=OPPONENTS)
+    parser.add_argument("--release", default=RELEASE, help="the commit of this package to compare with")
     arguments = parser.parse_args()
     results = {}
-    for name in arguments.workloads:
-        results[name] = measure(WORKLOADS[name], arguments)
-        print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
+    with TemporaryDirectory() as release:
+        if "release" in arguments.against:
+            install_release(arguments.release, release)
+        for name in arguments.workloads:
+            results[name] = measure(WORKLOADS[name], arguments, release)
+            print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
     print(report(results))
 
 

@@ -10,61 +10,58 @@ from workloads import WORKLOADS
 
 def report(results: dict[str, Any]) -> str:
     rates = {unit: max(result["rates"][unit] for result in results.values()) for unit in ("operations", "bytes")}
-    speed = ["Work", "Layers", "Ours, ms", "Peer, ms", "Ratio", "Target", "Against compiled", "Plain products"]
-    limits = ["Work", "Bound by", "Share of rate", "Ceiling", *PARTS]
-    memory = ["Work", "Ours, MiB", "Peer, MiB", "Compiled, MiB", "Largest difference"]
-    precision = ["Work", "Precision", "Ours, ms", "Against the float32 peer", "Largest difference"]
+    speed = ["Work", "Layers", "Ours, ms", "Peer, ms", "Ratio", "Against compiled", "Against the release"]
+    limits = ["Work", "Bound by", "Share of rate", *PARTS]
+    memory = ["Work", "Ours, MiB", "Peer, MiB", "Release, MiB", "Largest difference"]
+    others = ["Work", "Variant", "ms", "Against ours in float32", "Against the peer", "Against the release"]
     return "\n\n".join(
         [
             f"{hardware()}: {rates['operations'] / 1e9:.0f} GFLOP/s, {rates['bytes'] / 1e9:.0f} GB/s.",
             markdown(speed, [_speed(name, result) for name, result in results.items()]),
             markdown(limits, [_limits(name, result, rates) for name, result in results.items()]),
             markdown(memory, [_memory(name, result) for name, result in results.items()]),
-            markdown(precision, [row for name, result in results.items() for row in _precisions(name, result)]),
+            markdown(others, [row for name, result in results.items() for row in _others(name, result)]),
         ]
     )
 
 
 def _time(result: dict[str, Any], variant: str) -> str:
-    times = result["times"][variant]
-    return f"{1000 * statistics.median(times):,.0f} ± {500 * (max(times) - min(times)):,.0f}"
+    times = result["times"].get(variant)
+    if not times:
+        return ""
+    digits = int(min(times) < 0.1)
+    return f"{1000 * statistics.median(times):,.{digits}f} ± {500 * (max(times) - min(times)):,.{digits}f}"
 
 
 def _ratio(result: dict[str, Any], slower: str, faster: str) -> str:
     times = result["times"]
-    return f"{statistics.median(times[slower]) / statistics.median(times[faster]):.1f}x" if slower in times else ""
+    return f"{statistics.median(times[slower]) / statistics.median(times[faster]):.2f}x" if slower in times else ""
 
 
 def _speed(name: str, result: dict[str, Any]) -> list[object]:
-    workload = WORKLOADS[name]
-    times = _time(result, "ours"), _time(result, "peer")
-    against_peer = f"**{_ratio(result, 'peer', 'ours')}**", f"{workload.target}x" if workload.target else ""
-    others = _ratio(result, "compiled", "ours"), _ratio(result, "peer", "plain")
-    return [workload.title, result["layers"], *times, *against_peer, *others]
+    ratios = (_ratio(result, other, "ours") for other in ("peer", "compiled", "release"))
+    return [WORKLOADS[name].title, result["layers"], _time(result, "ours"), _time(result, "peer"), *ratios]
 
 
 def _limits(name: str, result: dict[str, Any], rates: dict[str, float]) -> list[object]:
     profile, unit = result["profile"], "bytes" if WORKLOADS[name].kind == "generation" else "operations"
-    least = profile[unit] / rates[unit]
-    ours, peer = (statistics.median(result["times"][variant]) for variant in ("ours", "peer"))
+    share = profile[unit] / rates[unit] / statistics.median(result["times"]["ours"])
     work = f"{profile[unit] / 1e9:,.2f} GB" if unit == "bytes" else f"{profile[unit] / 1e9:,.0f} GFLOP"
-    return [name, work, f"{least / ours:.0%}", f"{peer / least:.1f}x", *(f"{profile['shares'][p]:.0%}" for p in PARTS)]
+    return [name, work, f"{share:.0%}", *(f"{profile['shares'][part]:.0%}" for part in PARTS)]
 
 
 def _memory(name: str, result: dict[str, Any]) -> list[object]:
-    peaks = (f"{result['memory'][v]:,.0f}" if v in result["memory"] else "" for v in ("ours", "peer", "compiled"))
-    return [name, *peaks, f"{result['errors']['ours']:.0e}"]
+    peaks = (f"{result['memory'][v]:,.0f}" if v in result["memory"] else "" for v in ("ours", "peer", "release"))
+    return [name, *peaks, f"{result['errors']['peer']:.0e}" if "peer" in result["errors"] else ""]
 
 
-def _precisions(name: str, result: dict[str, Any]) -> list[list[object]]:
-    workload = WORKLOADS[name]
+def _others(name: str, result: dict[str, Any]) -> list[list[object]]:
     return [
         [
-            workload.title,
+            name,
             variant,
             _time(result, variant),
-            _ratio(result, "peer", variant),
-            f"{result['errors'][variant]:.2f}",
+            *(_ratio(result, other, variant) for other in ("ours", "peer", "release")),
         ]
-        for variant in workload.also
+        for variant in WORKLOADS[name].also
     ]

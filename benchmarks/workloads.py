@@ -27,8 +27,6 @@ class Data:
 @dataclass(frozen=True)
 class Workload:
     title: str
-    target: float | None
-    """How many times as fast as the eager peer we mean to be."""
     kind: str
     batches: Callable[[Data], Batches]
     model_class: str
@@ -36,7 +34,8 @@ class Workload:
     layers: int
     carries_memory: bool = False
     also: tuple[str, ...] = ()
-    """Variants in lower precision."""
+    """More variants: `int8`, or a stock `gpt2` of the same size."""
+    new_tokens: int = 5
 
     @property
     def is_xlnet(self) -> bool:
@@ -78,48 +77,42 @@ _transfo_xl = partial(Workload, model_class="TransfoXLLMHeadModel", config={}, l
 _encoder = partial(Workload, model_class="XLNetModel", config=XLNET_BASE, layers=12)
 _classifier = partial(_encoder, model_class="XLNetForSequenceClassification")
 _xlnet_lm = partial(_encoder, model_class="XLNetLMHeadModel")
+_SMALL = {"vocab_size": 32_000, "d_model": 256, "n_head": 4, "d_inner": 1024, "mem_len": 256}
+_SMALL_TRANSFO_XL = _SMALL | {"d_embed": 256, "d_head": 64, "cutoffs": [1000], "div_val": 1}
+_small = partial(Workload, kind="generation", batches=lambda _: pairs(1, 256), layers=6, also=("gpt2",), new_tokens=30)
+INT8 = ("int8",)
 WORKLOADS = {
     "xl-eval": _transfo_xl(
         "Transformer-XL large, evaluation, segment 128, memory 1600",
-        6,
         "inference",
         lambda _: words(1, 128, count=4),
         carries_memory=True,
     ),
-    "xl-generate": _transfo_xl("Transformer-XL large, generation, per token", 25, "generation", lambda _: words(1, 8)),
+    "xl-generate": _transfo_xl(
+        "Transformer-XL large, generation, per token", "generation", lambda _: words(1, 8), also=INT8
+    ),
     "xl-train": _transfo_xl(
         "Transformer-XL base, training step, 4 x 150",
-        2,
         "training",
         lambda _: words(4, 150),
         config=TRANSFO_XL_BASE,
         layers=16,
         carries_memory=True,
     ),
-    "8x128": _encoder(
-        "XLNet-base inference, 8 x 128",
-        2.3,
-        "inference",
-        lambda _: pairs(8, 128),
-        also=("bfloat16", "int8"),
+    "xl-small": _small(
+        "Transformer-XL 6 x 256, generation, per token", model_class="TransfoXLLMHeadModel", config=_SMALL_TRANSFO_XL
     ),
-    "2x512": _encoder("XLNet-base inference, 2 x 512", 3.3, "inference", lambda _: pairs(2, 512)),
+    "8x128": _encoder("XLNet-base inference, 8 x 128", "inference", lambda _: pairs(8, 128)),
+    "2x512": _encoder("XLNet-base inference, 2 x 512", "inference", lambda _: pairs(2, 512), also=INT8),
     "mrpc": _classifier(
-        "XLNet-base classification, MRPC batch of 32",
-        3,
-        "inference",
-        lambda data: mrpc(data, 2, False),
+        "XLNet-base classification, MRPC batch of 32", "inference", lambda data: mrpc(data, 2, False), also=INT8
     ),
     "mrpc-train": _classifier(
-        "XLNet-base fine-tuning step, MRPC batch of 32",
-        2.5,
-        "training",
-        lambda data: mrpc(data, 1, True),
+        "XLNet-base fine-tuning step, MRPC batch of 32", "training", lambda data: mrpc(data, 1, True)
     ),
-    "2x512-train": _classifier("XLNet-base fine-tuning step, 2 x 512", 2.5, "training", lambda _: pairs(2, 512, True)),
+    "2x512-train": _classifier("XLNet-base fine-tuning step, 2 x 512", "training", lambda _: pairs(2, 512, True)),
     "pretrain": _xlnet_lm(
         "XLNet-base pretraining step, 2 x 512, memory 384, 85 targets",
-        2.5,
         "training",
         pretraining,
         config=_PRETRAINING,
@@ -127,10 +120,8 @@ WORKLOADS = {
         carries_memory=True,
     ),
     "generate": _xlnet_lm(
-        "XLNet-base generation after 512 tokens, per token",
-        10,
-        "generation",
-        lambda _: pairs(1, 512),
+        "XLNet-base generation after 512 tokens, per token", "generation", lambda _: pairs(1, 512), also=INT8
     ),
-    "4096": _encoder("XLNet-base inference, 1 x 4,096", None, "inference", lambda _: pairs(1, 4096), layers=2),
+    "small": _small("XLNet 6 x 256, generation, per token", model_class="XLNetLMHeadModel", config=_SMALL),
+    "4096": _encoder("XLNet-base inference, 1 x 4,096", "inference", lambda _: pairs(1, 4096), layers=2),
 }

@@ -1,5 +1,6 @@
 """All that depends on the processor. Each function here falls back to the plain PyTorch call."""
 
+import math
 from typing import Any, cast
 
 import torch
@@ -17,8 +18,8 @@ ONEDNN_FORWARD = _HAS_ONEDNN and _IS_AMD
 ONEDNN_BACKWARD = ONEDNN_FORWARD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 LARGE_WEIGHT = 2**17
 """Below this many weights, the overhead of a special product outweighs its gain."""
-STRIP = 16
-"""Up to this many rows of inputs, a product only waits for memory. It then goes through the weights in such strips."""
+FEW_ROWS = 16
+"""Up to this many rows of inputs, a product only waits for memory."""
 
 CPU_BLOCK_SCORES, GPU_BLOCK_SCORES = 2**21, 2**27
 """Scores per block of queries: few enough for a CPU's last cache, and enough to fill a GPU."""
@@ -42,6 +43,11 @@ def block_shape(queries: Tensor, key_len: int) -> tuple[int, int]:
 def _even_size(total: int, size: int) -> int:
     """The size near `size` that cuts `total` into equal parts."""
     return max(1, -(-total // max(1, round(total / size))))
+
+
+def laid_out_to_be_kept(position_keys: Tensor) -> Tensor:
+    """[G, H, R, D] in the layout that a single query reads fastest, which on a CPU has the distances innermost."""
+    return position_keys.mT.contiguous().mT if position_keys.is_cpu else position_keys.contiguous()
 
 
 def project(layer: nn.Module, inputs: Tensor, part: slice | None = None) -> Tensor:
@@ -73,8 +79,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
         return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))  # type: ignore[no-untyped-call]
-    if inputs.numel() <= STRIP * inputs.shape[-1] and weight.is_contiguous() and not len(weight) % STRIP:
-        return _linear_in_strips(inputs, weight, bias)
+    if inputs.numel() <= FEW_ROWS * inputs.shape[-1] and weight.is_contiguous():
+        return _linear_of_few_rows(inputs, weight, bias)
     return _onednn_linear(inputs, weight, bias)
 
 
@@ -135,12 +141,15 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -
     return outputs
 
 
-def _linear_in_strips(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Both libraries would first copy the weights into their own layout. A strip is read once, where it lies."""
-    strips = weight.view(-1, STRIP, weight.shape[1])
-    by_strip = torch.bmm(_rows(inputs).expand(len(strips), -1, -1), strips.mT)
-    outputs = by_strip.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
-    return outputs if bias is None else outputs.add_(bias)
+def _linear_of_few_rows(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Both libraries would first copy the weights into their own layout. Here each thread reads its part in place."""
+    outputs, width = weight.shape
+    parts = math.gcd(outputs, torch.get_num_threads())
+    weights, columns = weight.view(parts, -1, width), inputs.reshape(-1, width).T.expand(parts, -1, -1)
+    products = torch.bmm(weights, columns) if bias is None else torch.baddbmm(bias.view(parts, -1, 1), weights, columns)
+    if inputs.numel() > width:
+        products = products.view(outputs, -1).T.contiguous()
+    return products.view(*inputs.shape[:-1], outputs)
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -10,6 +10,7 @@ from ..attention.masks import Mask
 from ..attention.positions import Positions
 from ..attention.rows import split_heads, unpacked
 from ..attention.scores import Keys
+from ..processor import laid_out_to_be_kept
 from ..tracing import is_tracing
 from .cache import Cache, appended, same_answer
 
@@ -65,7 +66,10 @@ class LayerMemory:
             past = (split_heads(rows, n_head, mask) for rows in keys_and_values(states))
             new.keys, new.values = (heads.expand(-1, -1, mask.memory_len, -1) for heads in past)
         if not (new.cache and new.cache.positions and new.cache.positions.covers(positions)):
-            new.position_keys = split_heads(position_keys(positions.encodings(new.states)), n_head, mask).contiguous()
+            by_distance = split_heads(position_keys(positions.encodings(new.states)), n_head, mask)
+            new.position_keys = (
+                laid_out_to_be_kept(by_distance) if new.cache and mask.causal else by_distance.contiguous()
+            )
             new.far = positions.far
             new.cache = new.cache and new.cache._replace(positions=replace(positions, _encodings=None))
         if mask.zero_reach is not None:

@@ -43,7 +43,11 @@ def export(model: PreTrainedModel, mem_len: int | None = None) -> ExportedProgra
 
     The inputs are `input_ids`, `attention_mask`, XLNet's `token_type_ids` and, unless `mem_len` (by default the
     config's) is 0, `mems` [layers, mem_len, B, C] and the boolean `mems_mask` [B, mem_len]. Start with zeros, and a
-    mask that is false, or true for a Transformer-XL with `zero_init_mems`. Then pass on `new_mems` and `new_mems_mask`.
+    mask that is false. Then pass on `new_mems` and `new_mems_mask`.
+
+    Args:
+        model: Either model, with any head.
+        mem_len: The slots of the memory. By default the config's; 0 exports without memory.
     """
     config = model.config
     if getattr(config, "segment_len", None) or getattr(config, "bi_data", False):
@@ -68,6 +72,11 @@ def export(model: PreTrainedModel, mem_len: int | None = None) -> ExportedProgra
 
 
 def export_onnx(model: PreTrainedModel, path: str | Path, mem_len: int | None = None) -> None:
-    """Write `export`'s program as ONNX, with the same names. It needs the `onnx` extra."""
+    """Write `export`'s program as ONNX, with the same names. It needs the `onnx` extra.
+
+    Args:
+        model, mem_len: As for `export`.
+        path: The file to write.
+    """
     program = export(model, mem_len)
     torch.onnx.export(program, (), path, output_names=list(program.call_spec.out_spec.context), verbose=False)

@@ -35,7 +35,15 @@ def blank_inputs(blanks: Tensor, jointly: bool) -> dict[str, Any]:
 def fill_blanks(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, top_k: int = 5, num_beams: int = 20
 ) -> list[Filling]:
-    """The `top_k` likeliest ways to fill each `_` or `<mask>` with one token, found by beam search."""
+    """The `top_k` likeliest ways to fill each `_` or `<mask>` with one token, found by beam search.
+
+    Args:
+        model: An `XLNetLMHeadModel`.
+        tokenizer: Its tokenizer.
+        text: The text with its blanks.
+        top_k: How many fillings to return.
+        num_beams: The width of the search.
+    """
     if model.config.model_type != "xlnet" or not model.can_generate():
         raise ValueError(f"Filling blanks needs XLNet with its language-model head, not {type(model).__name__}.")
     if min(top_k, num_beams) < 1:

@@ -39,7 +39,15 @@ def inspect_model(
 ) -> dict[str, Any]:
     """Draw one layer's attention from the last `tgt_len` tokens (by default half), with the rest as memory.
 
-    Without `head`, heads are averaged. XLNet also gets its two streams' masks for a factorization `order`.
+    Args:
+        model: a model folder or Hub id
+        text: the text to read
+        output_dir: where to write the pictures
+        text_pair: a second text
+        tgt_len: tokens in the segment
+        layer: the layer to draw, from 0
+        head: the head to draw, from 0; by default their mean
+        order: a factorization order, as positions from 0, for which to draw XLNet's two masks
     """
     try:
         from matplotlib.figure import Figure

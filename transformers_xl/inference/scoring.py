@@ -52,6 +52,13 @@ def score(
 
     Every token is scored. Transformer-XL reads a line end first, since it predicts from the previous position; one
     whose vocabulary has none (enwik8, text8) reads a space.
+
+    Args:
+        model: Either model with its language-model head. Time is linear in a text's length, unless `config.mem_len`
+            is None, as in the Hub's XLNet: each token then sees all before it, in quadratic time.
+        tokenizer: Its tokenizer.
+        texts: One text, or several.
+        batch_size: How many texts to read at a time.
     """
     if not model.can_generate():
         raise ValueError(f"Scoring needs a language-model head, which {type(model).__name__} lacks.")
