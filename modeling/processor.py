@@ -11,7 +11,7 @@ from torch.nn.modules import module as torch_module
 from .tracing import is_tracing
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_IS_AMD = "AMD" in str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", ""))
+_IS_AMD = "AMD" in str(getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name"))
 # PyTorch multiplies float32 matrices with MKL, which leaves an AMD processor's AVX-512 units idle and reads its
 # memory slowly. oneDNN does neither. With AVX2 alone it loses on the transposed products of the backward pass.
 ONEDNN_FORWARD = _HAS_ONEDNN and _IS_AMD

@@ -7,6 +7,7 @@ from .inference.exporting import export, export_onnx
 from .inference.infilling import fill_blanks
 from .inference.quantization import quantize
 from .inference.scoring import score
+from .integrations.moved_modules import register_moved_modules
 from .integrations.registration import register, restore_stock_xlnet
 from .modeling.memory import Memory
 from .modeling.transfo_xl.config import TransfoXLConfig
@@ -114,3 +115,4 @@ def __getattr__(name: str) -> Any:
 
 
 register()
+register_moved_modules()

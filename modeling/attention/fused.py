@@ -61,7 +61,9 @@ def _kernels() -> ModuleType:
 @cache
 def shared_memory(device: torch.device) -> int:
     """The bytes that one program may use."""
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 2**20
+    if device.type != "cuda":
+        return HOPPER_SHARED_MEMORY  # The interpreter has no limit.
+    return int(getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0))
 
 
 class Launch(NamedTuple):

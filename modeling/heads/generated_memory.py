@@ -1,5 +1,6 @@
 """The `mems` that `generate` returns: for each sequence, all but its last token, as if it had been generated alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +48,7 @@ class Trail(StoppingCriteriaList):
         self.last = mems
 
     def with_mems(self, output: GenerateDecoderOnlyOutput | GenerateBeamDecoderOnlyOutput) -> object:
-        kind: type
+        kind: Callable[..., object]
         if isinstance(output, GenerateBeamDecoderOnlyOutput):
             assert output.beam_indices is not None
             kind, mems = BeamsWithMemory, self._along(output.beam_indices.long())

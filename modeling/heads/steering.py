@@ -45,7 +45,8 @@ class _Guidance(UnbatchedClassifierFreeGuidanceLogitsProcessor):
         self.mems: Memory | None = None
 
     def get_unconditional_logits(self, input_ids: Tensor) -> Tensor:
-        prompt, mask = self.unconditional_context["input_ids"], self.unconditional_context["attention_mask"]
+        context: dict[str, Any] = self.unconditional_context
+        prompt, mask = context["input_ids"], context["attention_mask"]
         if self.mems is None and prompt is not None:
             copies = len(input_ids) // len(prompt)
             tokens, mask = (

@@ -56,7 +56,9 @@ class Recurrence:
         layer = LayerMemory(self._empty) if self._mems is None else self._mems._layers[depth]
         if not self.caches:
             return LayerMemory(layer.states)
-        return LayerMemory(**vars(layer) | {"probe": self._probe, "depth": depth})
+        layer = LayerMemory(**vars(layer))
+        layer.probe, layer.depth = self._probe, depth
+        return layer
 
     def keep(self, extended: LayerMemory) -> None:
         """Take the next layer's memory, extended by the segment, and keep the chosen slots."""

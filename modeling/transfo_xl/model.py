@@ -223,8 +223,8 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
                 hidden, recurrence.memory(depth), positions, masks[depth], attend, shared_biases
             )
             recurrence.keep(extended)
-            hidden_states += [hidden] * output_hidden_states
-            attentions += [weights] * output_attentions
+            hidden_states += [hidden] if output_hidden_states else []
+            attentions += [weights] if output_attentions else []
 
         last = self.drop(hidden if _pooled is None else take_positions(hidden, _pooled[:, None]))
         return BaseOutput(last, recurrence.next_mems(), tuple(hidden_states) or None, tuple(attentions) or None)

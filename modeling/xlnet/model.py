@@ -220,8 +220,8 @@ class XLNetModel(XLNetPreTrainedModel):
                 content, query, recurrence.memory(index), positions, masks[index], attend
             )
             recurrence.keep(extended)
-            hidden_states += [content, query] * output_hidden_states
-            attentions += [weights] * output_attentions
+            hidden_states += [content, query] if output_hidden_states else []
+            attentions += [weights] if output_attentions else []
 
         if query is None and _pooled is not None:
             content = take_positions(content, _pooled[:, None])
