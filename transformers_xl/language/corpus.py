@@ -176,7 +176,7 @@ class Corpus:
         """A digest of the ids."""
         digest = hashlib.sha256()
         for span in self.blocks():
-            digest.update(self[span].astype("<u4"))
+            digest.update(self[span].astype("<u4").data)
         return digest.hexdigest()[:32]
 
     @cached_property

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from transformers.utils import has_file
+from transformers.utils.hub import has_file
 
 from ..reading.files import PathLike
 from ..runs.loading import load_tokenizer

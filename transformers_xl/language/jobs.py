@@ -79,7 +79,7 @@ def train(
         overwrite_output_dir: Replace an earlier run in the output folder.
         arguments: Those of `TrainingArguments`.
     """
-    recipe = run.recipe(lambda: _recipe("transfo-xl", "train", preset, model))
+    recipe: Preset = run.recipe(lambda: _recipe("transfo-xl", "train", preset, model))
     lengths = {name: value for name, value in (("tgt_len", tgt_len), ("mem_len", mem_len)) if value is not None}
     overrides = {**lengths, **(config_overrides or {})}
 
@@ -166,7 +166,7 @@ def pretrain(
         overwrite_output_dir: Replace an earlier run in the output folder.
         arguments: Those of `TrainingArguments`.
     """
-    recipe = run.recipe(lambda: _recipe("xlnet", "pretrain", preset, model))
+    recipe: Preset = run.recipe(lambda: _recipe("xlnet", "pretrain", preset, model))
     sizes = recipe.data or preset_named("xlnet-base").data
     length = sizes["seq_len"] if seq_len is None else seq_len
     reused = length // 2 if reuse_len is None else reuse_len

@@ -41,18 +41,15 @@ class Muon(torch.optim.Optimizer):
     """
 
     def __init__(self, model: Any, arguments: TrainingArguments, learning_rate: float) -> None:
-        matrices, decayed, others = [], [], []
+        decayed: dict[str, Any] = {"params": []}
+        undecayed: dict[str, Any] = {"params": [], "weight_decay": 0.0}
+        matrices: dict[str, Any] = {"params": [], "lr": learning_rate, "muon": True}
         for name, weight in model.named_parameters():
             is_matrix = weight.ndim == 2 and "bias" not in name
-            (others if not is_matrix else matrices if IN_LAYER.match(name) else decayed).append(weight)
-        groups = [
-            {"params": decayed},
-            {"params": others, "weight_decay": 0.0},
-            {"params": matrices, "lr": learning_rate, "muon": True},
-        ]
+            (undecayed if not is_matrix else matrices if IN_LAYER.match(name) else decayed)["params"].append(weight)
         adam = {"betas": (arguments.adam_beta1, arguments.adam_beta2), "eps": arguments.adam_epsilon, "fused": True}
         shared = {"lr": arguments.learning_rate, "weight_decay": arguments.weight_decay, "muon": False}
-        super().__init__(groups, adam | shared)
+        super().__init__([decayed, undecayed, matrices], adam | shared)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

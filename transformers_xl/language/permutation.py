@@ -89,6 +89,11 @@ class PermutationCollator:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
 
     def __call__(self, examples: Sequence[Mapping[str, Any] | Sequence[int]]) -> dict[str, Any]:
+        """The padded inputs, with `perm_mask`, `target_mapping` and `labels`.
+
+        Args:
+            examples: Each a tokenizer's output, or a list of ids.
+        """
         rows = [example if isinstance(example, Mapping) else {"input_ids": example} for example in examples]
         length = max(len(row["input_ids"]) for row in rows)
         input_ids = np.full((len(rows), length), self.tokenizer.pad_token_id)

@@ -7,14 +7,14 @@ import numpy as np
 
 from .corpus import Corpus
 from .permutation import Integers, PermutationCollator
-from .streams import Place
+from .streams import Objective, Place
 
 SEPARATORS = 3
 UNRELATED_TRIES = 8
 
 
 @dataclass(frozen=True)
-class PermutationObjective:
+class PermutationObjective(Objective):
     """An example is `collator.reuse_len` tokens of the stream, then A `<sep>` B `<sep>` `<cls>`.
 
     A continues the stream, and B continues A half of the time. The stream moves on by `reuse_len`, and only that first

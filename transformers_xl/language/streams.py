@@ -29,15 +29,27 @@ class Objective(Protocol):
     """What a model is asked to predict in each batch."""
 
     def steps(self, tokens: int, all_rows: int) -> int:
-        """How many batches each stream yields, if `tokens` are cut into `all_rows` streams."""
+        """How many batches each stream yields.
 
-    def batch(self, corpus: Corpus, place: Place) -> dict[str, Any]: ...
+        Args:
+            tokens: The length of the corpus.
+            all_rows: The number of streams that it is cut into.
+        """
 
-    def for_evaluation(self) -> "Objective": ...
+    def batch(self, corpus: Corpus, place: Place) -> dict[str, Any]:
+        """The model's inputs and labels.
+
+        Args:
+            corpus: The tokens.
+            place: Which streams, and how far along them.
+        """
+
+    def for_evaluation(self) -> "Objective":
+        """The same objective for held-out text."""
 
 
 @dataclass(frozen=True)
-class NextTokenObjective:
+class NextTokenObjective(Objective):
     """Predict every token from those before it.
 
     Args:
@@ -104,6 +116,11 @@ class Streams(Dataset[dict[str, Any]]):
             )
 
     def set_epoch(self, epoch: int) -> None:
+        """Change the objective's draws.
+
+        Args:
+            epoch: The number of passes so far.
+        """
         self.epoch = epoch
 
     def __len__(self) -> int:
@@ -133,6 +150,13 @@ class MemoryCarrier:
         self.mems: dict[int, Memory | None] = {}
 
     def __call__(self, model: Any, batch: dict[str, Any], **arguments: Any) -> Any:
+        """The model's output.
+
+        Args:
+            model: A language model, wrapped or not.
+            batch: An item of `Streams`.
+            arguments: More for the model's `forward`.
+        """
         inputs = dict(batch)
         lane, restart = inputs.pop("lane"), inputs.pop("restart")
         output = model(**inputs, **arguments, mems=None if restart else self.mems.get(lane), return_dict=True)
