@@ -15,6 +15,7 @@ from ..heads.losses import precise
 from ..processor import linear, project, project_parts
 from ..tracing import has_values
 from .config import TransfoXLConfig
+from .large_table import embedding_table
 
 
 def _table_shapes(config: TransfoXLConfig) -> list[tuple[int, int]]:
@@ -60,7 +61,7 @@ class AdaptiveEmbedding(nn.Module):
         super().__init__()
         self.config = config
         shapes = _table_shapes(config)
-        self.emb_layers = nn.ModuleList(nn.Embedding(rows, width) for rows, width in shapes)
+        self.emb_layers = nn.ModuleList(embedding_table(rows, width) for rows, width in shapes)
         self.emb_projs = Projections(config, [width for _, width in shapes])
 
     @property

@@ -11,6 +11,7 @@ PUSHES = {
     "push": lambda model, folder, name: (model.save_pretrained(folder), xl.push(folder, name, private=True)),
     "model": lambda model, folder, name: model.push_to_hub(name, private=True),
     "config": lambda model, folder, name: model.config.push_to_hub(name, private=True),
+    "tokenizer": lambda _, folder, name: xl.TransfoXLTokenizer.from_text(["a"]).push_to_hub(name, private=True),
     "save": lambda model, folder, name: model.save_pretrained(folder, push_to_hub=True, repo_id=name, private=True),
 }
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, TRANSFO_XL, close, tiny, tokens
 
 import transformers_xl as xl
-from transformers_xl.modeling.remote_code import joined_source, save_code
+from transformers_xl.modeling.remote_code import joined_source
 
 
 def code_in(folder):
@@ -67,8 +67,8 @@ def test_saving_over_a_folder_of_the_first_release_removes_its_unedited_code(edi
     assert len(before - code_in(tmp_path)) == (0 if edited else 28)
     assert auto_map(tmp_path)["AutoModel"] == f"modeling_transfo_xl{'_2' * edited}.TransfoXLModel"
     before = code_in(tmp_path)
-    saved = save_code(ROOT / "tokenization/tokenization_transfo_xl.py", tmp_path, "tokenization_transfo_xl")
-    assert saved.name == "tokenization_transfo_xl.py" and len(before - code_in(tmp_path)) == 4
+    xl.TransfoXLTokenizer.from_text(["a b"]).save_pretrained(tmp_path)
+    assert "tokenization_transfo_xl.py" in code_in(tmp_path) and len(before - code_in(tmp_path)) == 4
 
 
 def test_a_subclass_ships_its_own_code(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from helpers import TRANSFO_XL, VOCAB, close, padded, randomise, tiny, tokens
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import transformers_xl as xl
+from transformers_xl.modeling.transfo_xl import large_table
 
 HEADS = [
     xl.TransfoXLLMHeadModel,
@@ -180,6 +181,31 @@ def test_adaptive_training_builds_nothing_as_large_as_the_logits():
     with torch.profiler.profile(profile_memory=True) as profile:
         model(ids, labels=ids).loss.backward()
     assert max(event.self_cpu_memory_usage for event in profile.events()) < ids.numel() * 20_000 * 4 / 4
+
+
+@pytest.mark.parametrize("use", ["backward", "twice", "two calls", "grad", "hooked", "second order"])
+@pytest.mark.parametrize("cls", HEADS[:2])
+def test_a_large_table_gets_a_plain_embedding_s_gradient(cls, use, monkeypatch):
+    inputs = labelled(cls, {"input_ids": tokens(2, 7)})
+
+    def gradient(kind):
+        model = tiny(cls, div_val=1).train()
+        model.set_attn_implementation("eager")
+        table = model.get_input_embeddings().emb_layers[0]
+        assert type(table) is kind
+        if use == "hooked":
+            table.weight.register_hook(lambda grad: grad * 2)
+        loss = sum(model(**inputs).loss for _ in range(2 if use == "two calls" else 1))
+        if use in ("grad", "second order"):
+            (first,) = torch.autograd.grad(loss, table.weight, create_graph=use == "second order")
+            return first if use == "grad" else torch.autograd.grad(first.square().sum(), table.weight)
+        for _ in range(2 if use == "twice" else 1):
+            loss.backward(retain_graph=True)
+        return table.weight.grad
+
+    expected = gradient(torch.nn.Embedding)
+    monkeypatch.setattr(large_table, "MIN_WEIGHTS", 0)
+    close(gradient(large_table.LargeTable), expected)
 
 
 def test_xlnet_warns_when_it_can_see_its_labels():
