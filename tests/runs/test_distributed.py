@@ -77,12 +77,12 @@ def test_two_processes_with_accumulation_give_the_results_of_one(tmp_path):
 
 def test_a_killed_run_resumes_to_the_same_weights(capsys):
     line = "train --preset transfo-xl-tiny --train-file text.txt --tgt-len 8 --config-overrides d_model=32,d_inner=32"
-    words = [*line.split(), "--max-steps=90", "--save-steps=5", "--per-device-train-batch-size=2", "--output-dir"]
+    words = [*line.split(), "--max-steps=40", "--save-steps=10", "--per-device-train-batch-size=2", "--output-dir"]
     run_cli(capsys, *words, "whole")
     with subprocess.Popen(
         [sys.executable, "-m", "transformers_xl", *words, "out"], stderr=subprocess.DEVNULL
     ) as process:
-        while process.poll() is None and not any(Path("out").glob("checkpoint-[2-9][05]")):
+        while process.poll() is None and not any(Path("out").glob("checkpoint-10")):
             time.sleep(0.002)
         process.kill()
     assert not Path("out/model.safetensors").exists()

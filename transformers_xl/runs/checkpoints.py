@@ -164,7 +164,11 @@ class ResumingTrainer(ShardingTrainer):
             model.config.to_json_file(staged / "config.json")
 
     def remove_old_checkpoints(self, folder: Path) -> None:
-        """Those of a run that this one replaces, and its own past the limit, but never the last or the best."""
+        """Those of a run that this one replaces, and its own past the limit, but never the last or the best.
+
+        Args:
+            folder: The run's output folder.
+        """
         found, best = checkpoints_in(folder), Path(self.state.best_model_checkpoint or "").name
         own = [one for one in found if one.record.run == self.record.run and (one.path / STATE).exists()]
         needed = own[:1] + [one for one in own[1:] if one.path.name == best]
