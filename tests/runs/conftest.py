@@ -10,4 +10,5 @@ def in_a_folder_with_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("tests", "tests/modeling"):  # For the scripts that the tests launch.
         monkeypatch.setenv("PYTHONPATH", str(ROOT / folder), prepend=os.pathsep)
+    monkeypatch.setattr("gc.collect", lambda *_: 0)  # Trainer's call takes longer than one of these runs.
     write_data(tmp_path)

@@ -64,7 +64,7 @@ COMMANDS = {
     ),
     "evaluate": Command(
         "a language model's loss on --file, or a fine-tuned model's scores on --task",
-        ("tasks.evaluation:evaluate_task", "language.jobs:evaluate_file"),
+        ("tasks.evaluation:evaluate_task", "language.evaluation:evaluate_file"),
         ("--model model --file test.txt --mem-len 640", "--model sst2 --task sst2"),
     ),
     "predict": Command(

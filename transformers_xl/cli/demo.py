@@ -17,7 +17,8 @@ from typing import Any
 import datasets
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ..language.jobs import evaluate_file, train
+from ..language.evaluation import evaluate_file
+from ..language.jobs import train
 from ..runs.progress import without_library_bars
 from ..tasks.finetuning import finetune
 

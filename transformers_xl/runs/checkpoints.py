@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
+from ..modeling.privacy import open_repository
 from . import folders
 from .processes import from_all, mirror, staging_in, writes_to
 from .progress import without_library_bars
@@ -40,7 +41,11 @@ class ResumingTrainer(ShardingTrainer):
         return Path(str(self.args.output_dir))
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """True, or a run's folder, resumes from its last whole checkpoint."""
+        """Train, as Trainer does.
+
+        Args:
+            resume_from_checkpoint: A checkpoint. True, or a run's folder, stands for its last whole one.
+        """
         path = None
         if resume_from_checkpoint:
             asked = self.folder if resume_from_checkpoint is True else Path(resume_from_checkpoint)
@@ -113,13 +118,23 @@ class ResumingTrainer(ShardingTrainer):
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._staging or super()._get_output_dir(trial))
 
+    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
+        """The Hub applies `private` only to a repository that it creates, so a public one is refused."""
+        super().init_hf_repo(*args, **kwargs)
+        if self.is_world_process_zero() and self.args.hub_private_repo:
+            open_repository(str(self.hub_model_id), True, self.args.hub_token)
+
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self._staging is None:
             super()._push_from_checkpoint(checkpoint_folder)
 
     @contextmanager
     def saving(self, what: str) -> Iterator[None]:
-        """torch and safetensors each have their own error for a full disk."""
+        """torch and safetensors each have their own error for a full disk.
+
+        Args:
+            what: Names what is being saved, for the message.
+        """
         try:
             with without_library_bars():
                 yield

@@ -84,6 +84,12 @@ class ShardingTrainer(Trainer):
         self.is_fsdp_enabled = False
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save an ordinary model folder, also of a sharded model. Every process must call it.
+
+        Args:
+            output_dir: Where to, by default the run's folder.
+            _internal_call: Do not push, whatever the arguments say.
+        """
         model: Any = self.model
         if not isinstance(model, FSDPModule):
             return super().save_model(output_dir, _internal_call)
