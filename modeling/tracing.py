@@ -24,4 +24,5 @@ def has_values(tensor: Tensor) -> bool:
 
 def size(tensor: Tensor, dim: int) -> int:
     """A size to compute with. TorchScript's graphs get it as a constant."""
-    return int(tensor.shape[dim]) if is_jit_tracing() else tensor.shape[dim]
+    length = tensor.shape[dim]
+    return int(length) if type(length) is Tensor else length  # type: ignore[comparison-overlap]

@@ -1,6 +1,7 @@
 """Who may attend to whom. Every masking rule of both models is in `Mask.visible`."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -47,8 +48,6 @@ class Mask:
     """[B, T + 1] past its `query_reach` and up to this distance, a position sees the zeros that a reset put there."""
     packed: Tensor | None = None
     """[N] set if the hidden states are [N, C]: these positions of the flattened batch alone."""
-    memo: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
-    """What the first layer derives from this mask, and leaves for the others."""
 
     @classmethod
     def over(cls, hidden: Tensor, real: Tensor | None, memory_len: int, real_memory: Tensor | None) -> "Mask":
@@ -97,6 +96,11 @@ class Mask:
             self.memo[device] = replace(self, device=device, **moved)
         mask: Mask = self.memo[device]
         return mask
+
+    @cached_property
+    def memo(self) -> dict[object, Any]:
+        """What the first layer derives from this mask, and leaves for the others."""
+        return {}
 
     @property
     def key_len(self) -> int:

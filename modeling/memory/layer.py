@@ -49,11 +49,12 @@ class LayerMemory:
 
         The two functions are the layer's projections, from [B, T, C] to [B, T, H * D].
         """
-        new = LayerMemory(**vars(self))
+        # A layer that is compiled on its own could not look at the probe's answer.
+        new = LayerMemory(self.states) if torch.compiler.is_compiling() else LayerMemory(**vars(self))
         if self.states.device != mask.device:
             new.states = self.states.to(mask.device)
-        if self.probe is not None:
-            probe = self.probe.to(mask.device).contiguous()
+        if new.probe is not None:
+            probe = new.probe.to(mask.device).contiguous()
             by_row = keys_and_values(probe.clone())
             answer = torch.cat([*by_row, position_keys(probe[:1].clone()).expand_as(by_row[0])], dim=1)
             if not (self.is_cached and self.cache and same_answer(answer, self.cache.answer)):
@@ -87,6 +88,7 @@ class LayerMemory:
             )
             new.cache = Cache(self.cache.answer, new.states._version, self.cache.positions, room, stop)
             return new
+        new.cache = self.cache and Cache(self.cache.answer, positions=self.cache.positions)
         new.states = torch.cat([self.states.to(states.dtype), states])
         new.keys = keys.contiguous() if past is None else torch.cat([past[1], keys], dim=2)
         new.values = values.contiguous() if past is None else torch.cat([past[2], values], dim=2)

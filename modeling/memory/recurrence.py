@@ -40,7 +40,8 @@ class Recurrence:
         reuse_len: int | None,
         may_cache: bool,
     ) -> None:
-        self._mems, self._keeps, self._kept = mems, mem_len != 0, list[LayerMemory]()
+        self._mems, self._keeps = mems, mem_len != 0
+        self._kept: list[LayerMemory] = []
         self._empty = hidden.new_empty(0, hidden.shape[0], hidden.shape[2])
         unchanged = mems is not None and mems._model_is_unchanged and not torch.compiler.is_compiling()
         self.caches = may_cache and not torch.is_grad_enabled() and (unchanged or not is_tracing())

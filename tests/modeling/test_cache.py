@@ -8,6 +8,7 @@ import torch
 from helpers import close, padded, randomise, rows_projected, tiny, tokens
 from peft import LoraConfig, get_peft_model
 from test_memory import model  # noqa: F401
+from torch.distributed.utils import _apply_to_tensors
 from torch.nn.utils import prune
 
 import transformers_xl as xl
@@ -93,6 +94,24 @@ def test_the_cache_follows_an_int8_model_s_weights(model):
     mems, ids = filled(quantized), tokens(2, 3)
     quantized.load_state_dict(other.state_dict())
     close(quantized(ids, mems=mems)[0], other(ids, mems=list(mems))[0])
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLModel, xl.XLNetModel])
+@torch.no_grad()
+def test_layers_that_are_compiled_alone_follow_the_model(cls):
+    torch.compiler.reset()
+    model = tiny(cls, n_layer=1)
+    mems, ids = filled(model), tokens(2, 3)
+    expected = randomise(model, 1)(ids, mems=list(mems))
+    (getattr(model, "layer", None) or model.layers)[0].compile(backend="eager", fullgraph=True)
+    actual = model(ids, mems=mems)
+    close((actual[0], list(actual.mems)), (expected[0], list(expected.mems)))
+
+
+def test_a_layer_s_arguments_survive_the_walk_of_fsdp_s_mixed_precision(model):
+    for layer in getattr(model, "layer", None) or model.layers:
+        layer.register_forward_pre_hook(lambda _, inputs: _apply_to_tensors(lambda tensor: tensor, inputs))
+    check_next_call(model, filled(model))
 
 
 def test_the_cache_follows_edits_of_the_states(model):
