@@ -1,7 +1,7 @@
 """The default attention core: `naive_attention`, a block of queries at a time, so that memory is linear in length."""
 
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,8 @@ MAX_STORED_SCORES = 2**20
 """Beyond this many scores per row and head (Q x K), the backward pass recomputes each block instead of storing it."""
 
 
-class _Block(NamedTuple):
+@dataclass
+class _Block:
     """A block of a mask, as tensors that broadcast over scores [B, H, Q, K]. None stands for "no effect"."""
 
     queries: slice
