@@ -67,6 +67,7 @@ def test_tagged_files(name, options, words, tags):
         ("tags first.bio", "B-ORG\tAcme\nI-ORG\tFlour\nO\twon\n"),
         ("header.tsv", "TOKEN\tNE\nAcme\tB-ORG\n# note = 1\nFlour\tI-ORG\nwon\tO\n"),
         ("comment.conll", "# newdoc\nAcme B-ORG\r\nFlour I-ORG\r\nwon O\r\n"),
+        ("source.conll", "#\tnewspaper\nAcme\tB-ORG\nFlour\tI-ORG\nwon\tO\n"),
         ("numbered.tsv", "0\tAcme\tB-ORG\t-\n1\tFlour\tI-ORG\t-\n2\twon\tO\t-\n"),
         ("spaced.tsv", "text\ttags\nAcme Flour won\tB-ORG I-ORG O\n"),
         ("pandas.csv", f'tokens,ner_tags\n"{WORDS}","{TAGS}"\n'),
@@ -96,6 +97,7 @@ def test_class_ids_get_the_names_of_the_file_or_the_user(saved, tmp_path):
         ("ner", "numbered.tsv", None, {}, "may hold the tags: 3 has 'O', 'B-ORG'.*4 has.*--label-column"),
         ("ner", "treebank.conllu", None, {"label": "NER"}, "no column 'NER'.*'UPOS'"),
         ("ner", "a.conll", "doc 0 Acme B-ORG\ndoc 1 won O\n", {}, "may hold the words.*--text-column"),
+        ("ner", "a.tsv", "sentence\tword\ttag\ns1\tAcme\tB-ORG\ns1\twon\tO\n", {}, "may hold the words"),
         ("ner", "a.conll", "Acme O\nwon\nagain O\n", {}, "row 2 has a word without a tag"),
         ("ner", "a.txt", "Acme won the cup\nIt closed\nNobody came at all\n", {}, "row 2 has 2 fields"),
         ("ner", "a.jsonl", [{"tokens": WORDS, "ner_tags": ["O"]}], {}, "row 1 has 3 words and 1 tags"),
@@ -158,6 +160,12 @@ def test_a_whole_number_is_one_label_however_it_is_spelt(saved):
     assert [row["labels"] for row in with_label_ids(job("classification"), codes, ["2.1", "2.10"])] == [0, 1]
 
 
+def test_an_accent_is_one_letter_however_it_is_stored(saved):
+    reading = read("classification", saved("a.csv", "text,label\na,caf\u00e9\nb,bar\nc,cafe\u0301\n"))
+    names = label_names(job("classification"), reading)
+    assert [row["labels"] for row in with_label_ids(job("classification"), reading, names)] == [1, 0, 1]
+
+
 def test_gaps_and_half_characters_are_counted(saved):
     pairs = read("classification", CASES / "pairs.tsv", text="first", pair="second")
     assert len(pairs.examples) == 3 and re.match(r"1 with one side.*row 3", dict(pairs.notes())["kept"])
@@ -188,9 +196,9 @@ def test_answers_are_found_beside_their_offsets(saved):
     found = [(row["answers"]["text"], row["answers"]["answer_start"]) for row in reading.examples]
     assert found == [(["dawn"], [19]), (["Leeds"], [45]), (["noon"], [54])] and reading.total("mended") == 2
     rows = [
-        {"question": "Who?", "context": "Ann and Ann", "answers": {"text": [text], "answer_start": [7]}}
-        for text in ("Ann", "Bob")
+        {"question": "Who?", "context": "Ann and Ann", "answers": {"text": [text], "answer_start": [start]}}
+        for text, start in (("Ann", 7), ("Bob", 7), ("Ann", None))
     ]
     training, validation = (read("squad_v2", saved("a.json", rows), split) for split in ("train", "validation"))
-    assert fields(training, "answers") == [({"text": ["Ann"], "answer_start": [8]},)] and training.total("skipped") == 1
-    assert len(validation.examples) == 2
+    assert fields(training, "answers") == [({"text": ["Ann"], "answer_start": [8]},)] and training.total("skipped") == 2
+    assert len(validation.examples) == 3

@@ -148,7 +148,7 @@ def test_the_options_survive_a_resume(cls, task, extra, tmp_path, capsys):
     assert not any("lora" in name for name in after)
 
 
-@pytest.mark.parametrize("preset", ["xlnet-tiny"])
+@pytest.mark.parametrize("preset", ["xlnet-tiny", "transfo-xl-tiny"])
 def test_both_models_learn_tags(preset, tmp_path):
     file = shutil.copyfile(ROOT / "tests/reading/cases/tags.jsonl", tmp_path / "tags.jsonl")
     report = train(

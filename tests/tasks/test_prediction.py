@@ -3,6 +3,7 @@
 import csv
 import datetime
 import json
+from types import SimpleNamespace
 
 import pyarrow
 import pytest
@@ -149,6 +150,15 @@ def test_a_stop_that_touches_a_name_is_no_part_of_it(text, expected, tagger, tmp
     row, _ = xl.predict(tmp_path, tmp_path / "a.txt")["predictions"]
     found = [(entity["label"], entity["text"], text[entity["start"] : entity["end"]]) for entity in row["entities"]]
     assert found == [("ORG", expected, expected)] * bool(expected)
+
+
+@pytest.mark.parametrize("tags", ["B-X I-X", "B_X I_X", "X-B X-I", "B I", "X X", "B-X E-X"])
+def test_every_tagging_scheme_spells_the_same_entity(tags):
+    names = ["O", *dict.fromkeys(tags.split())]
+    model = SimpleNamespace(config=SimpleNamespace(id2label=names, num_labels=len(names)))
+    example = {"labels": [0, *map(names.index, tags.split())]}
+    scores = TaggingFormat(TASKS["wnut17"], model, None, 8).score([example], [{"tags": ["O", *tags.split()]}])
+    assert [(row["support"], row["f1"]) for row in scores["per_class"]] == [(1, 1)]
 
 
 def test_a_trained_tagger_finds_the_entities_that_transformers_pipeline_finds(tmp_path):

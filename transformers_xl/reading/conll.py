@@ -44,7 +44,7 @@ class Survey:
         width, even = widths.most_common(1)[0] if widths else (1, 0)
         first, *others = [cells for cells in lines if cells] or [[]]
         is_header = by_name(first, {"text": [*columns["text"], *WORD_COLUMNS]}) and width == len(first) > 1
-        is_header = is_header and not any(_SPAN_TAG.fullmatch(cell) or cell == "NOUN" for cell in first)
+        is_header = is_header and not any(map(_SPAN_TAG.fullmatch, first))
         header = first if is_header and all(cells[-1] != first[-1] for cells in others if cells != first) else None
         sentences = [
             rows
@@ -53,7 +53,7 @@ class Survey:
         ]
         declared = [line.partition("=")[2].split() for line in head[:1] if line.startswith("# global.columns")]
         is_conllu = width == len(CONLLU) and (format_of(path) == ".conllu" or _counts_up(sentences))
-        names = header or (declared or [CONLLU if is_conllu else ()])[0]
+        names: Sequence[str] = header or (declared[0] if declared else CONLLU if is_conllu else ())
         names = names if len(names) == width else [f"column_{index + 1}" for index in range(width)]
         return cls(names, header, sentences, even / max(widths.total(), 1))
 
@@ -100,8 +100,8 @@ def _chosen_columns(path: Path, survey: Survey, columns: Columns) -> dict[str, i
     width = len(survey.names)
     is_numbered = width > 1 and _counts_up(survey.sentences)
     free = [index for index in range(is_numbered, width) if not set(survey.values(index)) <= {"_", "-"}] or [0]
-    if "text" not in found or (len(columns["text"]) > 1 and survey.has_spans(found["text"])):
-        word = found["text"] = next((index for index in free if not survey.has_spans(index)), free[0])
+    if len(columns["text"]) > 1:
+        word = found["text"] = next((i for i in (found.get("text", free[0]), *free) if not survey.has_spans(i)), 0)
         repeats = [above[word] == cells[word] for sentence in survey.sentences for above, cells in pairwise(sentence)]
         if width > 2 and 2 * sum(repeats) > len(repeats):  # It names the document or the sentence.
             raise survey.choice(path, "text", free)
@@ -138,13 +138,14 @@ def read_conll(path: Path, columns: Columns, reading: Reading) -> Iterator[Examp
 def _sentences(path: Path, survey: Survey, needed: int | None) -> Iterator[tuple[str, list[str], list[list[str]]]]:
     """Each sentence's place, comments and rows. A row has the usual number of cells, or at least the `needed` ones."""
     width, is_numbered = len(survey.names), _counts_up(survey.sentences)
-    last_cells = {*survey.values(width - 1), "#"}
+    last_cells, ends_in_spans = {*survey.values(width - 1), "#"}, survey.has_spans(width - 1)
 
     def is_comment(line: str, cells: list[str]) -> bool:
         """`#` and hashtags are words too."""
         if not line.startswith("#"):
             return False
-        is_tagged = "\t" in line or cells[0] != "#" or cells[-1] in last_cells or _SPAN_TAG.fullmatch(cells[-1])
+        may_have_new_tag = not ends_in_spans and ("\t" in line or cells[0] != "#")
+        is_tagged = may_have_new_tag or cells[-1] in last_cells or _SPAN_TAG.fullmatch(cells[-1])
         return is_numbered or len(cells) != width or not is_tagged
 
     comments: list[str] = []

@@ -31,7 +31,7 @@ def label_names(task: Task, reading: Reading) -> list[str]:
     for example in reading.examples:
         for name in labels_of(task, example):
             known, place = first_seen.setdefault(_label_key(name), (name, example["place"]))
-            if known != name:
+            if known != name and unicodedata.normalize("NFC", known) != unicodedata.normalize("NFC", name):
                 if not re.fullmatch(r"-?\d+", _label_key(name)):
                     advice = "If they are two classes, list all with --labels."
                     raise ValueError(

@@ -53,12 +53,13 @@ def _squad_questions(path: Path, reading: Reading) -> Iterator[Example]:
         for article in reading.whole_characters(read_json(path), str(path))["data"]:
             for paragraph in article["paragraphs"]:
                 for question in paragraph["qas"]:
+                    place = f"{path}, question {question['id']}"
                     yield {
                         "id": str(question["id"]),
-                        "question": question["question"].strip(),
-                        "context": paragraph["context"],
+                        "question": as_text(question["question"], place).strip(),
+                        "context": as_text(paragraph["context"], f"{place}: its context"),
                         "answers": question.get("answers"),
-                        "place": f"{path}, question {question['id']}",
+                        "place": place,
                     }
 
 
@@ -70,11 +71,17 @@ def _located(answers: Any, context: str, place: str, reading: Reading) -> dict[s
         stated = list(zip(answers["text"], answers["answer_start"], strict=False))
     else:
         stated = [(answer["text"], answer["answer_start"]) for answer in answers]
-    stated = [(as_text(text, f"{place}: an answer"), int(start)) for text, start in stated]
+    stated = [(as_text(text, f"{place}: an answer"), _offset(start, place)) for text, start in stated]
     found = sorted((_nearest(context, *answer) for answer in stated if answer[0].strip()), key=lambda a: a[1] < 0)
     if found and found[0][1] >= 0 and found[0] not in stated:
         reading.note("mended", "whose answer was found beside its answer_start", place)
     return {"text": [text for text, _ in found], "answer_start": [start for _, start in found]}
+
+
+def _offset(start: Any, place: str) -> int:
+    """-1 where there is none."""
+    text = as_text(start, f"{place}: answer_start").strip()
+    return int(text) if text.isdecimal() else -1
 
 
 def _nearest(context: str, text: str, start: int) -> tuple[str, int]:
@@ -82,7 +89,8 @@ def _nearest(context: str, text: str, start: int) -> tuple[str, int]:
         return text, start
     starts = [match.start() for match in re.finditer(f"(?={re.escape(text.strip())})", context)]
     nearest = min(starts, key=lambda found: abs(found - start), default=-1)
-    return text.strip(), nearest if len(starts) == 1 or abs(nearest - start) <= NEARBY else -1
+    is_clear = len(starts) == 1 or (start >= 0 and abs(nearest - start) <= NEARBY)
+    return text.strip(), nearest if is_clear else -1
 
 
 def read_choices(source: Source, labelled: bool, reading: Reading) -> Iterator[Example]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from ..tasks.catalogue import Task
 from .columns import as_list, as_text
 from .findings import Example, Reading
+from .labels import labels_of
 from .readers import TEXT_FIELDS
 
 MAX_WITHOUT_TEXT = 0.1
@@ -82,7 +83,7 @@ def _is_summary(last: Example, others: list[Example]) -> bool:
 
 def _check_first_row(task: Task, examples: Sequence[Example]) -> None:
     """Where columns are given by number, a header would pass for an example."""
-    labels = [example["label"] if task.kind == "multi-label" else [example["label"]] for example in examples]
+    labels = [labels_of(task, example) for example in examples]
     counts = Counter(label for own in labels for label in own)
     is_odd = len(counts) < counts.total() and all(counts[label] == 1 for label in labels[0])
     if labels[0] and (is_odd or task.kind == "regression") and not re.fullmatch(r"[-+\d.,eE\s]+", labels[0][0]):

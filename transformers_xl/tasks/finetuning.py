@@ -16,7 +16,6 @@ from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from . import holding_out, models
 from .catalogue import Task, task_named
-from .evaluation import evaluate_task as evaluate_task
 from .overview import say_what_was_labelled, show_first_example
 from .prediction import Inputs, write_test_predictions
 from .runner import score_parts
@@ -127,7 +126,7 @@ def finetune(
     job = models.with_columns(task_named(task), *columns, header=header, labels=labels, separator=label_separator)
     files = {"train": train_file, "validation": validation_file, "test": test_file}
     data = TaskData(job, data_dir, files, dataset_name, dataset_config_name)
-    # A run goes on as it began, and one of the first release began without a split or a scale.
+    # A run goes on as it began. If its config names no split, it had none.
     began = models.remembered(load_config(run.checkpoint)) if run.checkpoint else None
     share = validation_split if began is None else began.get("validation_split", 0.0)
     whole, training, validation, share = _splits(data, share, max_train_samples, max_eval_samples)
@@ -150,9 +149,10 @@ def finetune(
     length = job.max_length if max_length is None else max_length
 
     def new_config() -> Any:
-        own = (
-            preset_config(recipe, vocabulary, config_overrides) if recipe else load_config(str(model), config_overrides)
-        )
+        if recipe:
+            own = preset_config(recipe, vocabulary, config_overrides)
+        else:
+            own = load_config(str(model), config_overrides)
         models.set_labels(own, job, models.in_saved_order(job, label_names(job, whole), own))
         if long_documents:
             models.read_in_segments(own, job, length)
@@ -218,12 +218,15 @@ def _splits(
     if validation and share:
         raise ValueError(f"There is validation data in {validation[''].source}, so leave --validation-split out.")
     whole = data.read("train", max_training if validation and data.task.labels else None)[""]
+    is_asked_for = bool(share)
     if share is None:
         share = holding_out.DEFAULT_SHARE * (not validation and len(whole.examples) >= holding_out.MIN_EXAMPLES)
     kept, held = holding_out.hold_out(data.task, whole.examples, share) if share else (whole.examples, [])
     if held:
         source = f"{len(held):,} examples held out of {whole.source}"
         validation = {"": Reading(source, held[:max_validation], classes=whole.classes)}
+    elif is_asked_for:
+        raise ValueError(f"{whole.source} has too few examples for a --validation-split of {share}.")
     return whole, replace(whole, examples=kept[:max_training]), validation, share * bool(held)
 
 

@@ -103,12 +103,13 @@ def saved_names(config: Any) -> list[str]:
 
 def in_saved_order(task: Task, names: list[str], config: Any) -> list[str]:
     """If a saved head has these classes in any order, it is kept, and so must keep its meaning."""
-    saved = [name.casefold() for name in saved_names(config)]
-    if len(saved) == len(task.labels) and not task.classes:
-        return _benchmark_names(saved, task.labels)[0]
-    if sorted(saved) != sorted(name.casefold() for name in names) or len(set(saved)) < len(saved):
-        return names if sorted(saved_names(config)) != sorted(names) else saved_names(config)
-    return sorted(names, key=lambda name: saved.index(name.casefold()))
+    if config.num_labels == len(task.labels) and not task.classes:
+        return _benchmark_names(saved_names(config), task.labels)[0]
+    for spell in (str, str.casefold):
+        saved, by_spelling = list(map(spell, saved_names(config))), {spell(name): name for name in names}
+        if len(saved) == len(names) and sorted(saved) == sorted(by_spelling):
+            return [by_spelling[name] for name in saved]
+    return names
 
 
 def _benchmark_names(saved: Sequence[str], labels: Sequence[str]) -> tuple[list[str], bool]:

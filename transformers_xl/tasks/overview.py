@@ -1,5 +1,6 @@
 """Saying what was read, so that a misreading is plain before any time is spent on it."""
 
+import logging
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ from accelerate import PartialState
 from ..reading.findings import Example, Reading
 from .formats.base import TaskFormat
 
+logger = logging.getLogger(__name__)
 MAX_LABELS_SHOWN = 40
 MAX_LINE = 600
 
@@ -54,6 +56,6 @@ def _shortened(text: str) -> str:
 
 
 def _say(title: str, lines: Iterable[tuple[str, str]]) -> None:
-    if PartialState().is_main_process:
+    if PartialState().is_main_process and logger.isEnabledFor(logging.WARNING):  # It is silenced as warnings are.
         for line in [title, *(f"  {name:12} {text}" for name, text in lines if text)]:
             print("".join(char if char.isprintable() else " " for char in line), file=sys.stderr)

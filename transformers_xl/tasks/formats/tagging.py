@@ -80,9 +80,10 @@ class TaggingFormat(TaskFormat):
 
     @cached_property
     def _span_tags(self) -> dict[str, str]:
-        """Where there is an `O` but no tag has a prefix, a run of one tag is one entity."""
-        is_bare = "O" in self.names and not any(name[1:2] == "-" or name == "B" for name in self.names)
-        return {name: f"I-{name}" if is_bare else name for name in self.names} | {"O": "O"}
+        """Each tag in the form `B-PER`. Without an `O`, tags are no entities, and each word stands alone."""
+        if "O" not in self.names:
+            return {name: name for name in (*self.names, "O")}
+        return {name: _prefixed(name) for name in self.names} | {"O": "O"}
 
     def decode(self, example: Example, features: Sequence[Feature], outputs: Sequence[Outputs]) -> Prediction:
         words, spans = _words(example)
@@ -117,6 +118,13 @@ class TaggingFormat(TaskFormat):
         tokens = self._tokens(feature["input_ids"])
         pairs = zip(tokens, feature["labels"], strict=True)
         return tokens, " ".join(f"{token}/{self.names[label]}" for token, label in pairs if label != IGNORE_INDEX)
+
+
+def _prefixed(tag: str) -> str:
+    """Some sets write `B_PER`, `PER-B` or just `B`. A run of a tag without any such mark is one entity."""
+    if marked := re.fullmatch(r"([BIESLUM])(?:[-_](.+))?", tag):
+        return f"{marked[1]}-{marked[2] or 'entity'}"
+    return f"{tag[-1]}-{tag[:-2]}" if re.fullmatch(r".+[-_][BI]", tag) else f"I-{tag}"
 
 
 def _without_touching_stops(text: str, spans: Sequence[tuple[int, int]], first: int, stop: int) -> tuple[int, int]:
