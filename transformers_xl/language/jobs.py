@@ -13,7 +13,6 @@ from ..runs.run import Run, training_job
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .corpus import Corpus
-from .evaluation import evaluate_file as evaluate_file
 from .job_data import BareIds, DataOptions, fit_to_model, require_documents, tokenizer_of
 from .memory_trainer import DEFAULT_TGT_LEN, MemoryTrainer
 from .optimizers import Muon, equip
