@@ -56,14 +56,14 @@ def convert(
     Args:
         source: A folder, a checkpoint prefix, one of its files, or a zip.
         dest: The folder to write.
-        vocab: The vocabulary, if it does not lie beside the checkpoint: spiece.model, cache.pkl, cache.pt or vocab.pkl.
+        vocab: The vocabulary, if it is not beside the checkpoint. A spiece.model, cache.pkl, cache.pt or vocab.pkl.
         tgt_len: Transformer-XL's tokens per segment.
         mem_len: How many positions the memory keeps.
-        clamp_len: The largest distance that attention tells apart, or -1 for no limit.
+        clamp_len: The largest distance that attention tells apart; -1 for any.
         same_length: Whether every token of a Transformer-XL sees equally far back.
         lower_case: Whether the tokenizer lower-cases.
         keep_accents: Whether XLNet's tokenizer keeps accents.
-        labels: The names of a classifier's labels, in the order of its outputs.
+        labels: A classifier's label names, in the order of its outputs.
         summary_type: How XLNet's classifier pools: last, first, mean or attn.
         ff_activation: XLNet's activation: gelu or relu.
         attn_type: Whether XLNet attends in both directions (bi) or one (uni).

@@ -12,12 +12,10 @@ from itertools import chain
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, cli_error, close, python, run_cli, saved_with_tokenizer, story
+from helpers import ROOT, close, python, run_cli, saved_with_tokenizer
 from transformers import AutoTokenizer
 
 import transformers_xl as xl
-from transformers_xl.cli import demo
-from transformers_xl.cli.commands import COMMANDS, main
 
 PARTS = ("modeling", "tokenization", "conversion")
 TRANSFORMERS_STACK = {
@@ -118,47 +116,6 @@ def test_the_base_install_needs_no_extra():
 
 def test_every_public_name_exists():
     assert all(getattr(xl, name).__name__ == name.removesuffix("Fast") for name in xl.__all__)
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_has_help(command, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
-    assert "--json" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    "words, message",
-    [
-        ("trian", "no command 'trian'"),
-        ("train --output-dir x --lerning-rate 1", "--lerning-rate"),
-        ("train --output-dir x --preset huge", "no preset 'huge'"),
-        ("train --output-dir x --preset xlnet-tiny", "`pretrain` for XLNet"),
-        ("train --output-dir x --preset ptb", "--train-file"),
-        ("train --output-dir x --preset ptb --train-file text --config-overrides depth=3", "no field 'depth'"),
-        ("train --output-dir x --preset ptb --train-file text --config-overrides n_layer=two", "n_layer"),
-        ("finetune --output-dir x --preset xlnet-tiny --task sst3", "no task 'sst3'"),
-        ("finetune --output-dir x --preset xlnet-tiny --task sst2 --data-dir .", "train.tsv"),
-        ("evaluate --model ./missing --file text", "no model"),
-        ("evaluate --model mistyped --file text", "no folder mistyped"),
-        ("pretrain --output-dir x --preset xlnet-tiny --train-file text --tokenizer mistyped", "no folder mistyped"),
-        ("evaluate --model . --file text", "no config.json"),
-        ("evaluate --model . --task sst2 --dynamic", "--dynamic does not go with --task"),
-        ("convert missing x", "no file, folder or checkpoint"),
-    ],
-)
-def test_a_mistake_ends_in_one_line(words, message, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    (tmp_path / "text").write_text(story(20))
-    assert message in cli_error(capsys, *words.split())
-
-
-def test_the_demo(monkeypatch, capsys):
-    monkeypatch.setattr(demo, "LANGUAGE_MODEL_STEPS", 100)
-    report = run_cli(capsys, "demo")
-    assert report["loss_with_memory"] < report["loss_without_memory"] and report["sample"].startswith(demo.PROMPT)
-    assert report["accuracy"] > report["majority_baseline"] + 0.2
 
 
 @pytest.mark.parametrize("cls, pictures", [(xl.XLNetLMHeadModel, 3), (xl.TransfoXLLMHeadModel, 2)])

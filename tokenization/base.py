@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 from transformers import BatchEncoding
 from transformers.tokenization_utils_base import TruncationStrategy
 from transformers.tokenization_utils_tokenizers import TokenizersBackend
@@ -64,7 +64,7 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
         state = json.loads(self._tokenizer.to_str()) | {"truncation": None, "padding": None, "post_processor": None}
         return Tokenizer.from_str(json.dumps(self.encoder_class.plain_state(state)))
 
-    def _add_tokens(self, new_tokens: list[str | AddedToken], special_tokens: bool = False) -> int:
+    def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
         """Overridden because every way of adding a token ends here, and outdates the two caches above."""
         for name in ("_ids", "_plain_backend"):
             vars(self).pop(name, None)

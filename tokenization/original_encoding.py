@@ -67,10 +67,10 @@ class OriginalEncoder(BatchEncoder):
         state = json.loads(encoding.__getstate__())  # The pickled state is the only way to edit an `Encoding`.
         state |= {"type_ids": [type_id] * len(encoding), "sequence_ranges": {}}
         for index in sorted(commas | repeats, reverse=True):
+            start, stop = state["offsets"][index]
+            pieces, offsets = self._split(state["tokens"][index], start, stop) if index in commas else ([], [])
             if index in repeats:
-                state["offsets"][index - 1][1], pieces, offsets = state["offsets"][index][1], [], []
-            else:
-                pieces, offsets = self._split(state["tokens"][index], *state["offsets"][index])
+                state["offsets"][index - 1][1] = stop
             parts = {"tokens": pieces, "ids": list(map(self._id, pieces)), "offsets": offsets}
             for name in _BY_TOKEN:
                 state[name][index : index + 1] = parts.get(name, [state[name][index]] * len(pieces))

@@ -39,6 +39,7 @@ class PieceModel:
         spec, unknown = proto.trainer_spec, proto.trainer_spec.unk_id
         ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
         whole = [piece.piece for piece in proto.pieces if piece.type == Piece.USER_DEFINED]
+        model: models.Model
         if spec.model_type == TrainerSpec.UNIGRAM:
             scores = with_comma_penalty([(piece.piece, piece.score) for piece in proto.pieces], penalised=True)
             model, whole = models.Unigram(scores, unknown, spec.byte_fallback), []

@@ -226,7 +226,8 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             pair: A second text.
             add_special_tokens: Has no effect, since this tokenizer adds none.
         """
-        encoding = self._encode_plus(text, pair, add_special_tokens=add_special_tokens, **kwargs).encodings[0]
+        encodings: Any = self._encode_plus(text, pair, add_special_tokens=add_special_tokens, **kwargs).encodings
+        encoding = encodings[0]
         tokens: list[str] = encoding.tokens
         for index, (side, (start, stop)) in enumerate(zip(encoding.sequence_ids, encoding.offsets, strict=True)):
             if tokens[index] == self.unk_token and side is not None:

@@ -61,7 +61,8 @@ class XLNetTokenizer(RecurrentTokenizer):
         **kwargs: Any,
     ) -> None:
         named = {"unk_id": unk_id, "do_lower_case": do_lower_case, "remove_space": remove_space}
-        options = SPECIAL_TOKENS | named | {"keep_accents": keep_accents} | kwargs | _by_name(positional)
+        options: dict[str, Any] = {**SPECIAL_TOKENS, **named, "keep_accents": keep_accents, **kwargs}
+        options |= _by_name(positional)
         self.do_lower_case, self.keep_accents = options["do_lower_case"], options["keep_accents"]
         self.remove_space = options["remove_space"]
         if (options.get("sp_model_kwargs") or {}).get("enable_sampling"):

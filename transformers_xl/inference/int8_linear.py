@@ -98,7 +98,7 @@ class Int8Linear(nn.Module):
         return vars(self) | {"_packed": self._state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        vars(self).update(state)
         self._set_state(state["_packed"])
 
 
@@ -113,7 +113,7 @@ class _ReadOnlyWeight(Tensor):
         return weight
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:  # Also `.data`, through which adapters are merged.
             return cls(args[0].layer)
         if func._schema.is_mutable and isinstance(args[0], cls):
