@@ -30,9 +30,11 @@ results = [
     run("pretrain", "--preset", "xlnet-tiny", "--output-dir", "xlnet", "--hub-model-id", "user/refused", *common),
     run("push", "xlnet", "user/interrupted"),
     run("push", "xlnet", "user/xlnet"),
-    run("finetune", "--model", "user/xlnet", "--task", "classification", "--output-dir", "classifier", *common,
+    run("finetune", "--model", "user/xlnet", "--task", "classification", "--output-dir", "classifier", *common[2:],
         "--train-file", "rows.csv", "--validation-file", "rows.csv"),
     run("convert", sys.argv[1], "converted", "--push-to-hub"),
+    run("train", "--preset", "transfo-xl-tiny", "--output-dir", "secret", "--hub-model-id", "user/interrupted",
+        "--hub-private-repo", "true", *common),
 ]
 model, tokenizer = hf.AutoModelForCausalLM.from_pretrained("transfo-xl"), hf.AutoTokenizer.from_pretrained("transfo-xl")
 model.push_to_hub("user/methods"), tokenizer.push_to_hub("user/methods")
@@ -85,7 +87,8 @@ def test_push_then_load_without_the_package(tmp_path):
         results = json.loads(
             python("-c", PUSH, REFERENCE / "txl-tf-wt103", cwd=tmp_path, **client).stdout.splitlines()[-1]
         )
-        assert [status for status, _ in results] == [0, 1, 1, 0, 0, 0], results
+        assert [status for status, _ in results] == [0, 1, 1, 0, 0, 0, 1], results
+        assert "is public" in results[-1][1][0] and not list(tmp_path.glob("secret/*.safetensors"))
         assert "cannot write here" in results[1][1][0] and not hub.repositories["user/interrupted"]
         assert results[2][1][0].endswith("transformers-xl push xlnet user/interrupted")
         # Without `site`, Python sees the installed libraries but not the hook by which this package is found.
