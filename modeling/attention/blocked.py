@@ -1,7 +1,7 @@
 """The default attention core: `naive_attention`, a block of queries at a time, so that memory is linear in length."""
 
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +20,12 @@ MAX_STORED_SCORES = 2**20
 """Beyond this many scores per row and head (Q x K), the backward pass recomputes each block instead of storing it."""
 
 
-@dataclass
-class _Block:
+class _Block(NamedTuple):
     """A block of a mask, as tensors that broadcast over scores [B, H, Q, K]. None stands for "no effect"."""
 
-    queries: slice
-    keys: slice
+    queries: tuple[int, int]
+    keys: tuple[int, int]
+    """Start and stop. `torch.compile` would fix the length of a slice that is kept."""
     penalty: Tensor | None = None
     """Minus infinity at hidden keys, zero elsewhere."""
     other_segment: Tensor | None = None
@@ -61,7 +61,7 @@ def _attend_block(queries: Tensor, keys: Keys, mask: Mask, first: int, heads: in
 
 def _attend(queries: Tensor, keys: Keys, mask: Mask, block: _Block, dropout: float) -> Tensor:
     content_queries = biased(queries, keys.content_bias)
-    content_keys, values = _narrow(keys.content, block.keys), _narrow(keys.values, block.keys)
+    content_keys, values = _narrow(keys.content, *block.keys), _narrow(keys.values, *block.keys)
     shifted = _position_scores(biased(queries, keys.position_bias), keys, mask, block)
 
     # The fused kernel cannot differentiate its mask on a CPU, and its fallback there has slow dropout.
@@ -77,7 +77,7 @@ def _attend(queries: Tensor, keys: Keys, mask: Mask, block: _Block, dropout: flo
         in_place = may_edit_view or not (scores is shifted or is_tracing())
         scores = scores.add_(block.penalty) if in_place else scores + block.penalty
     if keys.zero_state is not None:
-        scores = torch.cat([scores, zero_states_term(queries, keys, mask, block.queries)], dim=-1)
+        scores = torch.cat([scores, zero_states_term(queries, keys, mask, slice(*block.queries))], dim=-1)
         content_keys, values = (
             torch.cat([content_keys, keys.zero_state[0]], 2),
             torch.cat([values, keys.zero_state[1]], 2),
@@ -96,10 +96,11 @@ def _position_scores(queries: Tensor, keys: Keys, mask: Mask, block: _Block) -> 
     """The position term [B, H, Q, K] of a block, from just the distances that it needs."""
     if block.columns is not None:
         far, near = mask.distance_range
-        scores = scores_by_distance(queries, _narrow(keys.positions, slice(keys.far - far, keys.far - near + 1)))
+        scores = scores_by_distance(queries, _narrow(keys.positions, keys.far - far, keys.far - near + 1))
         return scores.gather(-1, block.columns.expand(*queries.shape[:2], -1, -1))
-    key_len, query_len = block.keys.stop - block.keys.start, block.queries.stop - block.queries.start
-    first = keys.far - (mask.memory_len + block.queries.stop - 1 - block.keys.start)
+    (query_start, query_stop), (key_start, key_stop) = block.queries, block.keys
+    key_len, query_len = key_stop - key_start, query_stop - query_start
+    first = keys.far - (mask.memory_len + query_stop - 1 - key_start)
     if not is_tracing() and query_len == 1:  # One query's distances are in the order of its keys.
         return scores_by_distance(queries, keys.positions.narrow(2, first, key_len))
     position_keys = keys.positions.narrow(2, first, key_len + (1 if mask.causal else query_len))
@@ -113,7 +114,7 @@ def _expand(mask: Mask, queries: slice, dtype: torch.dtype) -> _Block:
         keys = slice(start, mask.memory_len + queries.stop)
         others = (mask.query_reach, mask.key_mask, mask.perm_mask, mask.segments)
         if not is_tracing() and queries.stop - queries.start == 1 and all(rule is None for rule in others):
-            return _Block(queries, keys)
+            return _Block((queries.start, queries.stop), (keys.start, keys.stop))
 
     visible, other = mask.visible(queries, keys), mask.in_other_segment(queries, keys)
     penalty = sighted = columns = None
@@ -126,7 +127,8 @@ def _expand(mask: Mask, queries: slice, dtype: torch.dtype) -> _Block:
     if not mask.evenly_spaced:
         far, near = mask.distance_range
         columns = (far - mask.distances(queries, keys)).clamp(0, far - near)[:, None]
-    return _Block(queries, keys, penalty, None if other is None else other[:, None].to(dtype), sighted, columns)
+    bounds = (queries.start, queries.stop), (keys.start, keys.stop)
+    return _Block(*bounds, penalty, None if other is None else other[:, None].to(dtype), sighted, columns)
 
 
 def _of_heads(keys: Keys, heads: slice) -> Keys:
@@ -150,8 +152,8 @@ def _joined(results: list[Tensor], dim: int) -> Tensor:
     return torch.cat([result.transpose(1, 2) for result in results], dim=dim).transpose(1, 2)
 
 
-def _narrow(by_key: Tensor, keys: slice) -> Tensor:
+def _narrow(by_key: Tensor, start: int, stop: int) -> Tensor:
     """Slice [B, H, K, D] by key. Even a slice that takes everything would cost a copy in the backward pass."""
-    if not is_tracing() and keys.stop - keys.start == by_key.shape[2]:
+    if not is_tracing() and stop - start == by_key.shape[2]:
         return by_key
-    return by_key.narrow(2, keys.start, keys.stop - keys.start)
+    return by_key.narrow(2, start, stop - start)
