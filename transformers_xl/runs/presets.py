@@ -92,9 +92,10 @@ PRESETS = {
     "transfo-xl-ptb-small": _transfo_xl(
         (3, 192, 4, 48, 512),
         (32, 32),
-        _WORDS | {"eval_mem_len": 128},
-        _epochs(32, 8, 3e-3, 0.2) | {"lr_scheduler_type": "linear"},
+        _WORDS | {"eval_mem_len": 128, "muon_learning_rate": 0.015},
+        _epochs(64, 10, 6e-3, 0.2) | {"lr_scheduler_type": "linear"},
         cutoffs=[1000, 4000],
+        outer_dropout=0.2,
         clamp_len=40,
         pre_lnorm=True,
         evaluation={"mem_len": 128},
