@@ -10,6 +10,8 @@ from transformers.utils.generic import ModelOutput, can_return_tuple
 from .memory import Memory
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
+Attentions = tuple[Any, ...]
+"""For each layer its weights [B, H, T, K], or a pair of them for XLNet's two streams."""
 
 
 def honours_return_dict(forward: Forward) -> Forward:
@@ -22,7 +24,7 @@ class BaseOutput(ModelOutput):
     last_hidden_state: Tensor
     mems: Memory | None = None
     hidden_states: tuple[Tensor, ...] | None = None
-    attentions: tuple[Any, ...] | None = None
+    attentions: Attentions | None = None
 
     def extras(self) -> dict[str, Any]:
         """The fields that every head passes on."""
@@ -35,7 +37,7 @@ class LogitsOutput(ModelOutput):
     logits: Tensor | None = None
     mems: Memory | None = None
     hidden_states: tuple[Tensor, ...] | None = None
-    attentions: tuple[Any, ...] | None = None
+    attentions: Attentions | None = None
 
 
 @dataclass
@@ -59,7 +61,7 @@ class SpanOutput(ModelOutput):
     end_logits: Tensor | None = None
     mems: Memory | None = None
     hidden_states: tuple[Tensor, ...] | None = None
-    attentions: tuple[Any, ...] | None = None
+    attentions: Attentions | None = None
 
 
 @dataclass
@@ -74,4 +76,4 @@ class BeamSpanOutput(ModelOutput):
     cls_logits: Tensor | None = None
     mems: Memory | None = None
     hidden_states: tuple[Tensor, ...] | None = None
-    attentions: tuple[Any, ...] | None = None
+    attentions: Attentions | None = None

@@ -1,5 +1,6 @@
 """Keeping a private push private. The Hub applies `private` only to a repository that it creates."""
 
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class PrivatePushes:
             open_repository(repo_id, True, options.get("token"))
         return super().push_to_hub(repo_id, **options)  # type: ignore[misc]
 
-    def save_pretrained(self, save_directory: Any, *args: Any, **options: Any) -> Any:
+    def save_pretrained(self, save_directory: str | PathLike[str], *args: object, **options: Any) -> Any:
         """Save as usual. With `push_to_hub`, refuse a public repository if `private` is set."""
         if options.get("push_to_hub") and options.get("private"):
             open_repository(options.get("repo_id") or Path(save_directory).name, True, options.get("token"))

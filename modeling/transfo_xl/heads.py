@@ -64,7 +64,7 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         else:
             self.crit.out_layers[-1] = new_embeddings
 
-    def _prepare_attention_mask_for_generation(self, inputs_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_attention_mask_for_generation(self, inputs_tensor: Tensor, *args: object, **kwargs: object) -> Any:
         # These vocabularies pad with a real symbol, so only the caller's mask can say what is padding.
         return torch.ones(inputs_tensor.shape[:2], dtype=torch.long, device=inputs_tensor.device)
 

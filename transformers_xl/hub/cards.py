@@ -57,8 +57,8 @@ def model_card(
     base_model: str | None = None,
     dataset: str | None = None,
     dataset_name: str | None = None,
-    results: Mapping[str, Any] | None = None,
-    settings: Mapping[str, Any] | None = None,
+    results: Mapping[str, object] | None = None,
+    settings: Mapping[str, object] | None = None,
     has_tokenizer: bool = True,
 ) -> ModelCard:
     """A card for a saved model. `base_model` and `dataset` go into the metadata only if they are Hub ids."""
@@ -134,8 +134,8 @@ def _stock_can_load(config: PreTrainedConfig) -> bool:
     return bool(config.n_head * config.d_head == config.d_model and config.summary_type != "attn")
 
 
-def _table(header: Sequence[str], rows: Mapping[str, Any]) -> str:
-    def cell(value: Any) -> str:
+def _table(header: Sequence[str], rows: Mapping[str, object]) -> str:
+    def cell(value: object) -> str:
         return f"{value:.5g}" if isinstance(value, float) else as_text(value)
 
     lines = [header, ("---", "---"), *((cell(key), cell(value)) for key, value in rows.items())]

@@ -1,6 +1,6 @@
 """The question-answering pipeline, which transformers 5 lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -19,7 +19,9 @@ class QuestionAnsweringPipeline(Pipeline):
     _load_image_processor: Any = False
     _load_feature_extractor: Any = False
 
-    def __call__(self, inputs: Any = None, context: Any = None, *, question: Any = None, **options: Any) -> Any:  # type: ignore[override]
+    def __call__(  # type: ignore[override]
+        self, inputs: object = None, context: object = None, *, question: object = None, **options: object
+    ) -> Any:
         question = inputs if question is None and context is not None else question
         if isinstance(question, list):
             contexts = context if isinstance(context, list) else [context] * len(question)
@@ -30,7 +32,7 @@ class QuestionAnsweringPipeline(Pipeline):
             inputs = {"question": question, "context": context}
         return super().__call__(inputs, **options)  # type: ignore[no-untyped-call]
 
-    def _sanitize_parameters(self, top_k: int | None = None, **options: Any) -> tuple[Any, Any, Any]:
+    def _sanitize_parameters(self, top_k: int | None = None, **options: object) -> tuple[object, ...]:
         for name in options.keys() - {"max_seq_len", "doc_stride", "max_answer_len", "handle_impossible_answer"}:
             raise TypeError(f"The question-answering pipeline has no option {name!r}.")
         return options, options, options | ({} if top_k is None else {"top_k": top_k})
@@ -75,7 +77,9 @@ class QuestionAnsweringPipeline(Pipeline):
         best = {name: decoded[name] for name in ("answer", "start", "end", "score")}
         return best if top_k == 1 else [best, *(other for other in form.candidates(*found)[0] if other != best)][:top_k]
 
-    def get_iterator(self, inputs: Any, num_workers: int, batch_size: int, *options: Any) -> Iterator[Any]:
+    def get_iterator(
+        self, inputs: Iterable[object], num_workers: int, batch_size: int, *options: Any
+    ) -> Iterator[object]:
         """Batch the windows of several questions, which transformers' own batching cannot pad."""
         before, during, after = options
         remaining = iter(inputs)

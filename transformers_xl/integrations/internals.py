@@ -43,11 +43,11 @@ def use_stock_file_format() -> None:
         return {name: module for name, module in modules if isinstance(module, XLNetAttention)}
 
     @wraps(look_up)
-    def look_up_with_xlnet(model: nn.Module, *args: Any, **kwargs: Any) -> list[object]:
+    def look_up_with_xlnet(model: nn.Module, *args: object, **kwargs: object) -> list[object]:
         return [*look_up(model, *args, **kwargs), *(FromStockTensor.converters() if attentions(model) else [])]
 
     @wraps(revert)
-    def revert_with_xlnet(model: Any, state_dict: dict[str, Tensor]) -> Any:
+    def revert_with_xlnet(model: Any, state_dict: dict[str, Tensor]) -> object:
         if found := attentions(model):
             state_dict = to_stock_tensors(found, state_dict)
             if used := getattr(model, "_weight_conversions", None):  # What loading used, for transformers to reverse.
@@ -64,7 +64,7 @@ def before_adapting(tuner_class: Any, callback: Callable[[nn.Module, Any], None]
     prepare = tuner_class._prepare_adapter_config
 
     @wraps(prepare)
-    def prepare_after_callback(tuner: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_after_callback(tuner: Any, config: object, *args: object, **kwargs: object) -> object:
         callback(tuner.model, config)
         return prepare(tuner, config, *args, **kwargs)
 

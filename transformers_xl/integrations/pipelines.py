@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor, nn
 from transformers import AutoModelForQuestionAnswering, pipelines
 from transformers.pipelines import feature_extraction, fill_mask, text_generation, token_classification
 from transformers.pipelines.text_generation import ReturnType
@@ -19,7 +20,7 @@ def _is_ours(model: Any) -> bool:
 class TextGenerationPipeline(text_generation.TextGenerationPipeline):
     """No hidden text goes before the prompt, and no `<sep>` `<cls>` after it. `prefix=` adds a warm-up text."""
 
-    def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, model: nn.Module, *args: object, **kwargs: object) -> None:
         if _is_ours(model):
             self.XL_PREFIX = ""
         super().__init__(model, *args, **kwargs)  # type: ignore[no-untyped-call]
@@ -45,7 +46,7 @@ class TextGenerationPipeline(text_generation.TextGenerationPipeline):
 class FillMaskPipeline(fill_mask.FillMaskPipeline):
     """XLNet never saw `<mask>` in training, so the masks are hidden from the text and predicted by the query stream."""
 
-    def _forward(self, model_inputs: Any) -> Any:  # type: ignore[override]
+    def _forward(self, model_inputs: dict[str, Tensor]) -> object:  # type: ignore[override]
         if not _is_ours(self.model):
             return super()._forward(model_inputs)  # type: ignore[no-untyped-call]
         masks = model_inputs["input_ids"] == self.tokenizer.mask_token_id  # type: ignore[union-attr]
@@ -56,12 +57,12 @@ class FillMaskPipeline(fill_mask.FillMaskPipeline):
 class FeatureExtractionPipeline(feature_extraction.FeatureExtractionPipeline):
     """A text gets the same features in any batch: `mems` is not taken for one, and padding is dropped."""
 
-    def _forward(self, model_inputs: Any) -> Any:  # type: ignore[override]
+    def _forward(self, model_inputs: dict[str, Tensor]) -> object:  # type: ignore[override]
         if not _is_ours(self.model):
             return super()._forward(model_inputs)  # type: ignore[no-untyped-call]
         return {"features": self.model(**model_inputs, use_cache=False)[0], "real": model_inputs["attention_mask"] != 0}
 
-    def postprocess(self, model_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def postprocess(self, model_outputs: Any, *args: object, **kwargs: object) -> object:
         if _is_ours(self.model):
             model_outputs = [model_outputs["features"][model_outputs["real"]][None]]
         return super().postprocess(model_outputs, *args, **kwargs)  # type: ignore[no-untyped-call]
@@ -70,7 +71,7 @@ class FeatureExtractionPipeline(feature_extraction.FeatureExtractionPipeline):
 class TokenClassificationPipeline(token_classification.TokenClassificationPipeline):
     """A token's `index` does not count the padding on its left."""
 
-    def gather_pre_entities(self, sentence: str, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+    def gather_pre_entities(self, sentence: str, input_ids: Any, *args: Any, **kwargs: Any) -> list[dict[str, int]]:
         entities = super().gather_pre_entities(sentence, input_ids, *args, **kwargs)
         if _is_ours(self.model):
             padding = (input_ids != self.tokenizer.pad_token_id).tolist().index(True)  # type: ignore[union-attr]
