@@ -1,6 +1,5 @@
 """The `mems` that `generate` returns: for each sequence, all but its last token, as if it had been generated alone."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,18 +47,18 @@ class Trail(StoppingCriteriaList):
         self.last = mems
 
     def with_mems(self, output: GenerateDecoderOnlyOutput | GenerateBeamDecoderOnlyOutput) -> object:
-        kind: Callable[..., object]
         if isinstance(output, GenerateBeamDecoderOnlyOutput):
             assert output.beam_indices is not None
-            kind, mems = BeamsWithMemory, self._along(output.beam_indices.long())
+            mems = self._along(output.beam_indices.long())
         else:
             stops = torch.stack(self.stops, dim=1).long()
             had_ended = stops.cumsum(dim=1) - stops > 0
             rows = torch.arange(len(stops), device=stops.device)[:, None].expand_as(stops).masked_fill(had_ended, -1)
             is_whole = len(self.stops) == len(self.added) + 1 and not had_ended.any()
-            kind, mems = SampledWithMemory, self.last if is_whole else self._along(rows)
+            mems = self.last if is_whole else self._along(rows)
         # transformers has put the last memory in its own field for a cache, whose name depends on the release.
-        return kind(**{name: mems if isinstance(value, Memory) else value for name, value in output.items()}, mems=mems)
+        fields: dict[str, Any] = {name: mems if isinstance(value, Memory) else value for name, value in output.items()}
+        return (BeamsWithMemory if "beam_indices" in output else SampledWithMemory)(**fields, mems=mems)
 
     def _along(self, rows: Tensor) -> Memory:
         """The memory of sequences [N, steps], given the batch's row that chose each token, or -1 past the last."""
