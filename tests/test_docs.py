@@ -14,7 +14,7 @@ import pytest
 from helpers import REFERENCE, ROOT, python, shared, story
 
 import transformers_xl as xl
-from transformers_xl import cli
+from transformers_xl.cli import commands
 from transformers_xl.reading.task_data import TaskData
 from transformers_xl.tasks.catalogue import TASKS
 
@@ -51,9 +51,9 @@ def test_pages(page, workplace):
             if line.startswith("transformers-xl ") and line != "transformers-xl demo":
                 words = shlex.split(line, comments=True)[1:]
                 if language == "console":
-                    assert cli._parse(words[0], words[1:])
+                    assert commands._parse(words[0], words[1:])
                 else:
-                    assert cli.main(words + SHORT * (words[0] in ("train", "pretrain", "finetune"))) == 0, line
+                    assert commands.main(words + SHORT * (words[0] in ("train", "pretrain", "finetune"))) == 0, line
 
 
 def example(name, monkeypatch, capsys, *arguments):
