@@ -1,7 +1,9 @@
 """The command line as a whole: help, spelling, mistakes and the demo."""
 
 import json
+import os
 import shlex
+import sys
 
 import pytest
 import torch
@@ -34,6 +36,14 @@ def test_help_fits_a_screen_and_describes_every_option(command, capsys, monkeypa
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_examples_parse(command):
     assert all(commands._parse(command, shlex.split(example)) for example in COMMANDS[command].examples)
+
+
+def test_a_reader_that_stops_early_is_no_error(monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as closed_pipe:
+        monkeypatch.setattr(sys, "stdout", closed_pipe)
+        assert main(["--help"]) == 0
 
 
 def test_an_option_given_twice(capsys):

@@ -112,7 +112,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     line = list(sys.argv[1:] if argv is None else argv)
     name, *words = [word for word in line if word != "--traceback"] or ["--help"]
     if name in ("-h", "--help", "--help-all", "--version"):
-        print(metadata.version("transformers-xl") if name == "--version" else _overview())
+        _show(metadata.version("transformers-xl") if name == "--version" else _overview())
         return 0
     try:
         if name not in COMMANDS:
@@ -130,10 +130,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"transformers-xl: error: {' '.join(str(error).split())}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     if int(os.environ.get("RANK", 0)) == 0:
-        print(as_json(result) if wants_json else result["text"] if name == "generate" else as_tables(result))
+        _show(as_json(result) if wants_json else result["text"] if name == "generate" else as_tables(result))
     if argv is None and torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     return 0
+
+
+def _show(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # A reader such as `head` has had enough. Python would flush once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _overview() -> str:

@@ -29,7 +29,7 @@ SPELLINGS = {
 }
 """The names that Hugging Face's scripts and the authors' use."""
 TRUTH_WORDS = ("true", "false", "yes", "no", "1", "0")
-INPUTS = re.compile(r"(?!output_).*file|data_dir|dataset_name|text|text_pair|prompt")
+INPUTS = re.compile(r"(?!output_).*file|dataset_name|text|text_pair|prompt")
 """Giving one of these twice would drop data, so that is refused unless it takes a list."""
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Mapping: "A=1,B=2"}
 

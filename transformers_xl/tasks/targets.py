@@ -56,7 +56,7 @@ def _shifting_bias(form: TaskFormat, probe: Sequence[Example]) -> str | None:
     Transformer-XL's head, like GPT-2's, has none. The last norm's will do or, without one, the last layer's.
     """
     model, head, before = form.model, _head(form.model), _outputs(form, probe)
-    biases = [(name, weight) for name, weight in model.named_parameters() if name.endswith(".bias")]
+    biases: list[tuple[str, torch.Tensor]] = [named for named in model.named_parameters() if named[0].endswith(".bias")]
     if head.bias is not None:
         return next(name for name, weight in biases if weight is head.bias)
     step = 100 * (1 + abs(before.item()))
