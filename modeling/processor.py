@@ -52,7 +52,7 @@ def laid_out_to_be_kept(position_keys: Tensor) -> Tensor:
 
 def project(layer: nn.Module, inputs: Tensor, part: slice | None = None) -> Tensor:
     """`layer(inputs)[..., part]`. A bare `nn.Linear` takes a short cut; one that is adapted or hooked is called."""
-    if not _is_bare_linear(layer):
+    if not is_bare_linear(layer):
         outputs: Tensor = layer(inputs)
         return outputs if part is None else outputs[..., part]
     assert isinstance(layer, nn.Linear)
@@ -63,7 +63,7 @@ def project(layer: nn.Module, inputs: Tensor, part: slice | None = None) -> Tens
 
 def project_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
     """Cut a layer's outputs into parts of the given sizes, and compute each part from its own inputs."""
-    if not _is_bare_linear(layer):
+    if not is_bare_linear(layer):
         return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
     assert isinstance(layer, nn.Linear)
     if torch.is_grad_enabled() and all(_is_large_float32_product(rows, layer.weight) for rows in inputs):
@@ -104,7 +104,8 @@ class Dropout(nn.Dropout):
         return drop(input, self.p) if self.training else input
 
 
-def _is_bare_linear(layer: nn.Module) -> bool:
+def is_bare_linear(layer: nn.Module) -> bool:
+    """Whether calling it is a product with its weight, and nothing more."""
     return type(layer) is nn.Linear and not (
         "forward" in vars(layer)  # accelerate's offloading replaces it
         or type(layer.weight) is not nn.Parameter

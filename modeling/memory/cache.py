@@ -5,13 +5,15 @@ probe when they made them. Each call asks again, and the keys serve only while t
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..attention.positions import Positions
+from ..processor import is_bare_linear
 from ..tracing import has_values
 
 ROUNDING_STEPS = 32
@@ -20,6 +22,8 @@ MIN_SPARE_SLOTS, SPARE_SHARE, TURNS = 32, 4, 4
 SLOT_DIMS = (0, 2, 2)
 """Where the slots are in states [M, B, C], keys and values [B, H, M, D]."""
 _CLAIM = threading.Lock()
+_LAST_POSITION_KEYS: WeakKeyDictionary[nn.Module, tuple[object, Tensor, Tensor]] = WeakKeyDictionary()
+"""For each projection: what was asked of it, its answer to the probe, and the keys. No copy of a model has these."""
 
 
 def make_probe(hidden: Tensor) -> Tensor:
@@ -40,10 +44,25 @@ def same_answer(new: Tensor, old: Tensor) -> bool:
     return bool(((new - old).abs() <= tolerance * old.abs().amax(dim=-1, keepdim=True)).all())
 
 
+def shared_position_keys(
+    projection: nn.Module, answer: Tensor, positions: Positions, make: Callable[[], Tensor]
+) -> Tensor:
+    """`make()`, or what it last gave for these distances: position keys are the same for any text.
+
+    Leaving out `mems` must be a sure way to a fresh result, so this trusts only a bare product and an equal answer.
+    """
+    if not (is_bare_linear(projection) and has_values(answer)):
+        return make()
+    asked, last = (positions, answer.dtype, answer.device), _LAST_POSITION_KEYS.get(projection)
+    if last is None or last[0] != asked or not torch.equal(last[1], answer):
+        last = _LAST_POSITION_KEYS[projection] = asked, answer, make()
+    return last[2]
+
+
 class Room:
     """Buffers for a layer's states, keys and values, with slots to spare. A filled slot is never written again."""
 
-    def __init__(self, like: Sequence[Tensor], capacity: int) -> None:
+    def __init__(self, like: Sequence[Tensor], capacity: int, start: int) -> None:
         with torch.inference_mode(False):  # An inference tensor has no version, and is read-only elsewhere.
             self.buffers = [
                 part.new_empty(*part.shape[:dim], capacity, *part.shape[dim + 1 :])
@@ -51,7 +70,7 @@ class Room:
             ]
             # Writes through these count as no edit: neither autograd nor `Cache.version` need know of them.
             self._aliases = [buffer.data for buffer in self.buffers]
-        self.capacity, self.filled = capacity, 0
+        self.capacity, self.filled = capacity, start
 
     def append(self, parts: Sequence[Tensor]) -> None:
         count = parts[0].shape[0]
@@ -89,13 +108,12 @@ def appended(
     with _CLAIM:
         if room is None or cache.stop + new_len > room.capacity:
             spare = max(MIN_SPARE_SLOTS, (past_len + new_len) // SPARE_SHARE) if past_len else 0  # It may stay alone.
-            if room is None:  # Layers then outgrow their rooms in turns, so that few exist twice at any time.
-                spare = spare * (turn % TURNS + 1) // TURNS
-            room, start = Room(new, past_len + new_len + spare), 0
+            # Layers outgrow their first rooms in turns, so that few exist twice, and the next can take a freed one.
+            start = spare * (turn % TURNS) // TURNS if room is None else 0
+            room = Room(new, past_len + new_len + spare, start)
         elif room.filled != cache.stop:
             # Rounding depends on alignment, so the same layout makes a repeated call agree to the last bit.
-            room = Room(new, room.capacity)
-            room.filled = start
+            room = Room(new, room.capacity, start)
         if past is not None and room is not cache.room:
             room.append(past)
         room.append(new)

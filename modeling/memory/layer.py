@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..attention.masks import Mask
 from ..attention.positions import Positions
 from ..attention.rows import split_heads, unpacked
 from ..attention.scores import Keys
-from ..processor import laid_out_to_be_kept
+from ..processor import laid_out_to_be_kept, project
 from ..tracing import is_tracing
-from .cache import Cache, appended, same_answer
+from .cache import Cache, appended, same_answer, shared_position_keys
 
 
 @dataclass
@@ -40,23 +40,24 @@ class LayerMemory:
     def projected(
         self,
         keys_and_values: Callable[[Tensor], tuple[Tensor, ...]],
-        position_keys: Callable[[Tensor], Tensor],
+        position_net: nn.Module,
         positions: Positions,
         mask: Mask,
         n_head: int,
     ) -> "LayerMemory":
         """With keys and values for the states, and a key for each distance: the cached ones if they still hold.
 
-        The two functions are the layer's projections, from [B, T, C] to [B, T, H * D].
+        The first two arguments are the layer's projections, from [B, T, C] to [B, T, H * D].
         """
         # A layer that is compiled on its own could not look at the probe's answer.
         new = LayerMemory(self.states) if torch.compiler.is_compiling() else LayerMemory(**vars(self))
         if self.states.device != mask.device:
             new.states = self.states.to(mask.device)
+        position_answer = None
         if new.probe is not None:
             probe = new.probe.to(mask.device).contiguous()
-            by_row = keys_and_values(probe.clone())
-            answer = torch.cat([*by_row, position_keys(probe[:1].clone()).expand_as(by_row[0])], dim=1)
+            by_row, position_answer = keys_and_values(probe.clone()), project(position_net, probe[:1].clone())
+            answer = torch.cat([*by_row, position_answer.expand_as(by_row[0])], dim=1)
             if not (self.is_cached and self.cache and same_answer(answer, self.cache.answer)):
                 new.keys, new.values, new.position_keys, new.cache = None, None, None, Cache(answer)
 
@@ -67,12 +68,18 @@ class LayerMemory:
             past = (split_heads(rows, n_head, mask) for rows in keys_and_values(states))
             new.keys, new.values = (heads.expand(-1, -1, mask.memory_len, -1) for heads in past)
         if not (new.cache and new.cache.positions and new.cache.positions.covers(positions)):
-            by_distance = split_heads(position_keys(positions.encodings(new.states)), n_head, mask)
+            distances = replace(positions, _encodings=None)
+
+            def make() -> Tensor:
+                keys = split_heads(project(position_net, positions.encodings(new.states)), n_head, mask)
+                return laid_out_to_be_kept(keys) if new.cache and mask.causal else keys.contiguous()
+
             new.position_keys = (
-                laid_out_to_be_kept(by_distance) if new.cache and mask.causal else by_distance.contiguous()
+                make()
+                if position_answer is None
+                else shared_position_keys(position_net, position_answer, distances, make)
             )
-            new.far = positions.far
-            new.cache = new.cache and new.cache._replace(positions=replace(positions, _encodings=None))
+            new.far, new.cache = positions.far, new.cache and new.cache._replace(positions=distances)
         if mask.zero_reach is not None:
             zero = keys_and_values(new.states.new_zeros(new.states.shape[1], 1, new.states.shape[2]))
             new.zero_state = torch.stack([split_heads(rows, n_head, mask) for rows in zero])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -61,7 +60,7 @@ class TransfoXLAttention(nn.Module):
         Returns the new states, the memory extended by `hidden`, and any attention weights.
         """
         mask = mask.on(hidden.device)
-        mems = mems.projected(self._keys_and_values, partial(project, self.r_net), positions, mask, self.n_head)
+        mems = mems.projected(self._keys_and_values, self.r_net, positions, mask, self.n_head)
         queries, keys, values = project(self.qkv_net, self._pre_norm(hidden)).chunk(3, dim=-1)
         mems = mems.extended(hidden, split_heads(keys, self.n_head, mask), split_heads(values, self.n_head, mask), mask)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -63,7 +62,7 @@ class XLNetAttention(nn.Module):
         """
         masks = masks.on(content.device)
         mask = masks.content
-        mems = mems.projected(self._keys_and_values, partial(project, self.r), positions, mask, self.n_head)
+        mems = mems.projected(self._keys_and_values, self.r, positions, mask, self.n_head)
         keys, values = (split_heads(rows, self.n_head, mask) for rows in self._keys_and_values(content))
         mems = mems.extended(content, keys, values, mask)
 

@@ -1,7 +1,9 @@
 """Cached keys serve whenever they can, and never once the model computes something else."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -64,6 +66,26 @@ def test_the_cache_follows_the_model(model, change):
     mems = filled(model)
     CHANGES[change](model)
     check_next_call(model, mems)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_new_text_follows_the_model(model, change):
+    ids = tokens(2, 5)
+    model(ids)
+    CHANGES[change](model)
+    with torch.enable_grad():
+        uncached = model(ids)[0].detach()
+    close(model(ids)[0], uncached)
+
+
+def test_texts_share_their_position_keys_for_as_long_as_the_model_lives(model):
+    model = copy.deepcopy(model)
+    first, second = (model(tokens(2, 5)).mems._layers[0].position_keys for _ in range(2))
+    assert first is second
+    kept = weakref.ref(first)
+    del model, first, second
+    gc.collect()
+    assert kept() is None
 
 
 def test_the_cache_follows_a_hook_that_is_switched_or_removed(model):

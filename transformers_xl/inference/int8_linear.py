@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 WEIGHT_LIMIT = 64
 """Without VNNI a processor adds two products in 16 bits and saturates silently. 2 x 255 x 64 just fits, so every
 processor computes the exact integer product."""
+FBGEMM_ENGINES = ("x86", "fbgemm")
 
 
 class Int8Linear(nn.Module):
@@ -39,10 +40,19 @@ class Int8Linear(nn.Module):
         # are each token's own levels, whatever else is in the batch.
         low = input.amin(dim=-1, keepdim=True)
         span = input.amax(dim=-1, keepdim=True).sub_(low)
-        stretched = (input - low).div_(span).nan_to_num_(0.0)
-        output: Tensor = torch.ops.quantized.linear_dynamic(stretched, self._packed.weight)
-        output.mul_(span).addcmul_(low, self._row_sums)
-        return output if self.bias is None else output.add_(self.bias)
+        output = self._product((input - low).div_(span))
+        output = output.mul_(span) if self.bias is None else torch.addcmul(self.bias, output, span, out=output)
+        return output.addcmul_(low, self._row_sums)
+
+    def _product(self, stretched: Tensor) -> Tensor:
+        """A row that is constant or not finite holds NaN here. Its span then decides its result."""
+        output: Tensor
+        if self._packed.engine in FBGEMM_ENGINES:  # These can be told the range, which spares them two passes.
+            product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+            output = product(stretched, 1 / 255, 0, self._packed.weight)
+        else:
+            output = torch.ops.quantized.linear_dynamic(stretched.nan_to_num_(0.0), self._packed.weight)
+        return output
 
     @property
     def weight(self) -> Tensor:
@@ -61,8 +71,9 @@ class Int8Linear(nn.Module):
         with warnings.catch_warnings(action="ignore"):  # Deprecated, but its successor takes 4x as long for one token.
             zeros = torch.zeros(self.out_features, dtype=torch.long)
             weight = torch._make_per_channel_quantized_tensor(integers, self.scale.double(), zeros, 0)
-            # Wrapped, or `torch.export` would stumble over it before `forward` can say why.
-            self._packed = SimpleNamespace(weight=torch.ops.quantized.linear_prepack(weight, None))
+            packed = torch.ops.quantized.linear_prepack(weight, None)
+        # Wrapped, or `torch.export` would stumble over it before `forward` can say why.
+        self._packed = SimpleNamespace(weight=packed, engine=torch.backends.quantized.engine)
 
     def _state(self) -> dict[str, Tensor]:
         with warnings.catch_warnings(action="ignore"):
