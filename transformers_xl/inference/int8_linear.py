@@ -40,7 +40,7 @@ class Int8Linear(nn.Module):
         # are each token's own levels, whatever else is in the batch.
         low = input.amin(dim=-1, keepdim=True)
         span = input.amax(dim=-1, keepdim=True).sub_(low)
-        output = self._product((input - low).div_(span))
+        output: Tensor = self._product((input - low).div_(span))
         output = output.mul_(span) if self.bias is None else torch.addcmul(self.bias, output, span, out=output)
         return output.addcmul_(low, self._row_sums)
 
