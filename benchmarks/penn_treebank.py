@@ -122,14 +122,16 @@ def main() -> None:
     options.add_argument("folder", type=Path, help="with ptb.train.txt, ptb.valid.txt and ptb.test.txt")
     options.add_argument("--minutes", type=float, help="train for as many epochs as fit in about this time")
     options.add_argument("--gpt2", choices=("also", "only"), help="train GPT-2; alone, it needs --minutes")
+    options.add_argument("--preset", default="transfo-xl-ptb-small")
+    options.add_argument("--output-dir", default="runs/ptb")
     arguments, words = options.parse_known_args()
     if arguments.gpt2 == "only" and not arguments.minutes:
         options.error("--gpt2 only needs --minutes")
     files = {split: next(arguments.folder.glob(f"*{name}.txt*"), None) for split, name in SPLITS.items()}
     if None in files.values():
         options.error(f"{arguments.folder} lacks one of the three files")
-    job = Parser([xl.train], ()).parse(["--preset", "transfo-xl-ptb-small", "--output-dir", "runs/ptb", *words])
-    results: dict[str, Any] = {"hardware": hardware(), "flags": " ".join(words)}
+    job = Parser([xl.train], ()).parse(["--preset", arguments.preset, "--output-dir", arguments.output_dir, *words])
+    results: dict[str, Any] = {"hardware": hardware(), "preset": arguments.preset, "flags": " ".join(words)}
     if arguments.gpt2 != "only":
         results["transformer_xl"] = transformer_xl(files, job | {"overwrite_output_dir": True}, arguments.minutes)
     if arguments.gpt2:
