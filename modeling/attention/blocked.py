@@ -1,4 +1,4 @@
-"""The default attention core: `naive_attention`, a block of queries at a time, so that memory is linear in length."""
+"""The usual attention core: `naive_attention`, a block of queries at a time, so that memory is linear in length."""
 
 from functools import partial
 from typing import NamedTuple

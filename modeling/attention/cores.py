@@ -6,13 +6,19 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from .blocked import blocked_attention
-from .fused import fused_attention
+from .fused import fused_attention, kernel_wins
 from .masks import Mask
 from .scores import Keys, naive_attention
 
 Attend = Callable[[Tensor, Keys, Mask, float], tuple[Tensor, Tensor | None]]
 """Queries [B, H, Q, D], keys, mask and dropout -> the result [B, H, Q, D] and, from the naive core, the weights."""
-CORES: dict[str, Attend] = {"eager": naive_attention, "sdpa": blocked_attention, "triton": fused_attention}
+
+
+def fastest_attention(queries: Tensor, keys: Keys, mask: Mask, dropout: float) -> tuple[Tensor, Tensor | None]:
+    return (fused_attention if kernel_wins(queries) else blocked_attention)(queries, keys, mask, dropout)
+
+
+CORES: dict[str, Attend] = {"eager": naive_attention, "sdpa": fastest_attention, "triton": fused_attention}
 
 
 def attention_core(config: PreTrainedConfig, output_attentions: bool) -> Attend:

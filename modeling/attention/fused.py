@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..tracing import has_values
 from .blocked import blocked_attention
 from .masks import Mask
 from .scores import Keys, biased, segment_step
@@ -16,6 +17,8 @@ from .scores import Keys, biased, segment_step
 MIN_QUERIES, MIN_WIDTH, MAX_WIDTH = 2, 16, 128
 SMALLEST_SHARED_MEMORY, HOPPER_SHARED_MEMORY = 99 * 1024, 227 * 1024
 """Of the L4, A10 and RTX cards, which is the least since Ampere, and of the H100."""
+WINNING_QUERIES, WINNING_WIDTH = 2048, 64
+"""On an H200, with heads of this width, the kernel ties with the blocked core at 512 queries and wins at 4,096."""
 KERNELS = ("forward_kernel", "query_gradients_kernel", "key_gradients_kernel")
 
 
@@ -51,6 +54,33 @@ def fused_attention(queries: Tensor, keys: Keys, mask: Mask, dropout: float) -> 
     by_key = (tensor.to(queries.dtype) for tensor in (keys.content, keys.values, keys.positions))
     inputs = biased(queries, keys.content_bias), biased(queries, keys.position_bias), steps.float(), *by_key
     return _FusedAttention.apply(launch, *(tensor.contiguous() for tensor in inputs)), None  # type: ignore[no-untyped-call]
+
+
+def kernel_wins(queries: Tensor) -> bool:
+    """Whether queries [B, H, Q, D] are of the kind on which the kernel was measured to beat the blocked core."""
+    return (
+        queries.element_size() == 2
+        and has_values(queries)
+        and queries.shape[2] >= WINNING_QUERIES
+        and queries.shape[3] == WINNING_WIDTH
+        and not torch.are_deterministic_algorithms_enabled()  # Its backward pass adds in no fixed order.
+        and _is_hopper(queries.device)
+        and _triton_starts()
+    )
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+
+
+@cache
+def _triton_starts() -> bool:
+    """It needs a C compiler and Python's headers, which many images lack, and remote code needs the package."""
+    try:
+        _kernels().triton.runtime.driver.active.get_current_target()
+    except Exception:
+        return False
+    return True
 
 
 def _kernels() -> ModuleType:

@@ -45,8 +45,10 @@ class Recurrence:
         self._empty = hidden.new_empty(0, hidden.shape[0], hidden.shape[2])
         unchanged = mems is not None and mems._model_is_unchanged and not torch.compiler.is_compiling()
         self.caches = may_cache and not torch.is_grad_enabled() and (unchanged or not is_tracing())
-        if self.caches and mems is None:  # A long bidirectional input is taken to stand alone.
-            self.caches = self._keeps and (mask.causal or mask.segment_len <= MAX_CACHED_LONE_SEGMENT)
+        if self.caches and mems is None:
+            # A bidirectional input mostly stands alone. Caching costs a long one memory, and makes a GPU wait.
+            is_cheap = hidden.is_cpu and mask.segment_len <= MAX_CACHED_LONE_SEGMENT
+            self.caches = self._keeps and (mask.causal or is_cheap)
         unchanged = unchanged and mems is not None and all(layer.cache for layer in mems._layers)
         self._probe = make_probe(hidden) if self.caches and not unchanged else None
         if self._keeps:

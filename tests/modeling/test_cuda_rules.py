@@ -105,3 +105,12 @@ def test_each_operation_stays_on_one_card(case, training):
             part.register_forward_pre_hook(moved(cards[1]), with_kwargs=True)
         for output in calls(model, cards[0]):
             assert output.logits.device == cards[1] and tuple(states.device for states in output.mems) == cards
+
+
+def test_a_lone_bidirectional_input_asks_no_probe():
+    """Comparing its answer would make the card wait once in every layer."""
+    model, lengths = built("xlnet", "meta").eval(), []
+    model.transformer.layer[0].rel_attn.k.register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
+    with torch.no_grad():
+        assert len(model(torch.ones(2, 5, dtype=torch.long, device="meta")).mems[0]) == 5
+    assert lengths == [5]

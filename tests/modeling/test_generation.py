@@ -160,7 +160,8 @@ def test_a_stop_string_may_span_tokens_and_is_not_found_in_the_prompt(cls, tmp_p
     assert tokenizer.decode(output[0]) == "sold flour the town sold flour"
 
 
-def test_a_captured_step_decodes_as_a_plain_one(model, monkeypatch):
+@pytest.mark.parametrize("cached_prompt", [0, 9])
+def test_a_captured_step_decodes_as_a_plain_one(model, cached_prompt, monkeypatch):
     """A graph replays the operations that ran while it was recorded, so this runs them at each step instead."""
     captures = []
 
@@ -180,6 +181,7 @@ def test_a_captured_step_decodes_as_a_plain_one(model, monkeypatch):
     expected = generate(model, **inputs)
     monkeypatch.setattr(captured_step, "record_graph", record_graph)
     monkeypatch.setattr(captured_step, "GROWTH", 5)
+    monkeypatch.setattr("transformers_xl.modeling.memory.recurrence.MAX_CACHED_LONE_SEGMENT", cached_prompt)
     monkeypatch.setattr(type(model), "_valid_auto_compile_criteria", lambda *_: True)
     actual = generate(model, **inputs, cache_implementation="static")
     close(actual.logits, expected.logits)

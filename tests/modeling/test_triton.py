@@ -79,12 +79,42 @@ def test_every_feature_compiles_to_tiles_that_fit(capability, dtype, d_head, mon
             assert re.findall(rb"STACK:(\d+)", usage) == [b"0"]  # No register is spilled.
 
 
-def test_a_card_that_holds_no_tile_gets_the_default_core(monkeypatch):
+def test_a_card_that_holds_no_tile_gets_the_blocked_core(monkeypatch):
     model, ids = tiny(xl.XLNetModel, attn_implementation="triton"), tokens(2, 9)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(fused, "shared_memory", lambda device: SHARED_MEMORY[75])
     monkeypatch.delattr(fused.Launch, "run")
     close(model(ids)[0], tiny(xl.XLNetModel)(ids)[0])
+
+
+@pytest.mark.parametrize(
+    "change, launches",
+    [
+        ({}, 1),
+        ({"length": fused.WINNING_QUERIES - 1}, 0),
+        ({"dtype": torch.float32}, 0),
+        ({"d_head": 16}, 0),
+        ({"hopper": False}, 0),
+        ({"deterministic": True}, 0),
+        ({"starts": False}, 0),
+    ],
+)
+def test_the_default_takes_the_kernel_only_where_it_wins(change, launches, monkeypatch):
+    case = {"length": fused.WINNING_QUERIES, "dtype": torch.bfloat16, "d_head": 64, "hopper": True} | change
+    started = []
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(fused, "_is_hopper", lambda device: case["hopper"])
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: case.get("deterministic", False))
+    monkeypatch.setattr(fused, "_triton_starts", lambda: case.get("starts", True))
+    monkeypatch.setattr(fused.Launch, "run", lambda self, kernel, *rest: started.append(kernel))
+    with torch.no_grad():
+        tiny(xl.XLNetModel, n_layer=1, n_head=1, d_head=case["d_head"]).to(case["dtype"])(tokens(1, case["length"]))
+    assert len(started) == launches
+
+
+def test_triton_starts_only_beside_a_gpu():
+    answer = python("-c", f"import {fused.__name__} as fused; print(fused._triton_starts())").stdout
+    assert answer.strip() == str(torch.cuda.is_available())
 
 
 def test_a_cpu_model_is_told_that_it_needs_a_gpu():
