@@ -2,7 +2,7 @@
 
 import warnings
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -40,19 +40,18 @@ class Int8Linear(nn.Module):
         # are each token's own levels, whatever else is in the batch.
         low = input.amin(dim=-1, keepdim=True)
         span = input.amax(dim=-1, keepdim=True).sub_(low)
-        output: Tensor = self._product((input - low).div_(span))
+        output = self._product((input - low).div_(span))
         output = output.mul_(span) if self.bias is None else torch.addcmul(self.bias, output, span, out=output)
         return output.addcmul_(low, self._row_sums)
 
     def _product(self, stretched: Tensor) -> Tensor:
         """A row that is constant or not finite holds NaN here. Its span then decides its result."""
-        output: Tensor
         if self._packed.engine in FBGEMM_ENGINES:  # These can be told the range, which spares them two passes.
             product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
             output = product(stretched, 1 / 255, 0, self._packed.weight)
         else:
             output = torch.ops.quantized.linear_dynamic(stretched.nan_to_num_(0.0), self._packed.weight)
-        return output
+        return cast(Tensor, output)
 
     @property
     def weight(self) -> Tensor:
