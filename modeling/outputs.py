@@ -51,7 +51,7 @@ class LanguageModelOutput(LogitsOutput):
         return self.logits
 
     def __getitem__(self, key: str | int | slice) -> Any:
-        return super().__getitem__("logits" if key == "prediction_scores" else key)  # type: ignore[no-untyped-call]
+        return super().__getitem__("logits" if key == "prediction_scores" else key)
 
 
 @dataclass

@@ -41,7 +41,7 @@ class RecurrentPreTrainedModel(PrivatePushes, PreTrainedModel):
                 for name, parameter in module.named_parameters(prefix, recurse=False):
                     if not (parameter.is_meta or CREATED_EMPTY.search(name)):
                         vars(parameter)["_is_hf_initialized"] = True
-        super().post_init()  # type: ignore[no-untyped-call]
+        super().post_init()
 
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> Any:
         if requested_attention is None:  # A stock config that said "sdpa" would refuse `output_attentions`.
@@ -87,7 +87,7 @@ class RecurrentPreTrainedModel(PrivatePushes, PreTrainedModel):
                 (init.zeros_ if name in ("bias", "cluster_bias") else self._draw)(parameter)
         elif unset and not isinstance(module, (nn.Linear, nn.Embedding)):
             reset()
-        super()._init_weights(module)  # type: ignore[no-untyped-call]
+        super()._init_weights(module)
 
 
 class ConfigField:

@@ -67,7 +67,7 @@ def project_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) -> l
         return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
     assert isinstance(layer, nn.Linear)
     if torch.is_grad_enabled() and all(_is_large_float32_product(rows, layer.weight) for rows in inputs):
-        return list(_LinearParts.apply(sizes, layer.weight, layer.bias, *inputs))  # type: ignore[no-untyped-call]
+        return list(_LinearParts.apply(sizes, layer.weight, layer.bias, *inputs))
     # One split joins the parts' gradients once, where each slice would fill a gradient of the whole size.
     return list(map(linear, inputs, layer.weight.split(sizes), layer.bias.split(sizes)))
 
@@ -78,7 +78,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if not (suits_onednn and inputs.numel()):  # oneDNN refuses an empty matrix.
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
-        return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))  # type: ignore[no-untyped-call]
+        return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))
     if inputs.numel() <= FEW_ROWS * inputs.shape[-1] and weight.is_contiguous():
         return _linear_of_few_rows(inputs, weight, bias)
     return _onednn_linear(inputs, weight, bias)

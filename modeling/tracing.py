@@ -14,7 +14,7 @@ def is_tracing() -> bool:
 
 def is_jit_tracing() -> bool:
     """Whether that graph is TorchScript's, in which sizes are tensors and outputs can only be tensors."""
-    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined]
 
 
 def has_values(tensor: Tensor) -> bool:

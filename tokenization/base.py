@@ -28,7 +28,7 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
     encoder_class = BatchEncoder
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)  # type: ignore[no-untyped-call]
+        super().__init__(**kwargs)
         if _is_unlimited(self.model_max_length):
             self.model_max_length = self.init_kwargs["model_max_length"] = NO_LENGTH_LIMIT
 
@@ -72,7 +72,7 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
 
     def _get_padding_truncation_strategies(self, *args: Any, **kwargs: Any) -> Any:
         """Overridden because this is the one place where both a call and `pad` settle on a length."""
-        padding, truncation, max_length, rest = super()._get_padding_truncation_strategies(*args, **kwargs)  # type: ignore[no-untyped-call]
+        padding, truncation, max_length, rest = super()._get_padding_truncation_strategies(*args, **kwargs)
         if max_length is None or not _is_unlimited(max_length):
             return padding, truncation, max_length, rest
         padding = PaddingStrategy.LONGEST if padding == PaddingStrategy.MAX_LENGTH else padding

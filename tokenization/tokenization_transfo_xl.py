@@ -244,7 +244,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         return join_words(tokens) if self.unit == "word" else super().convert_tokens_to_string(tokens)
 
     def __getattr__(self, key: str) -> Any:
-        value = super().__getattr__(key)  # type: ignore[no-untyped-call]
+        value = super().__getattr__(key)
         if value is not None or key not in ("pad_token", "pad_token_id"):
             return value
         # A new token would need a new embedding, and a real one must not become special.
@@ -262,7 +262,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = "AutoTokenizer") -> None:
         if not is_shipped(cls):  # This class always saves its code. A subclass has to ask.
-            super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]
+            super().register_for_auto_class(auto_class)
 
     def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> BatchEncoding:
         """Overridden because the backend's bare `Exception` does not name the symbol that a vocabulary lacks."""

@@ -53,7 +53,7 @@ def fused_attention(queries: Tensor, keys: Keys, mask: Mask, dropout: float) -> 
     steps = queries.new_zeros(queries.shape[:3]) if mask.segments is None else segment_step(queries, keys)[..., 0]
     by_key = (tensor.to(queries.dtype) for tensor in (keys.content, keys.values, keys.positions))
     inputs = biased(queries, keys.content_bias), biased(queries, keys.position_bias), steps.float(), *by_key
-    return _FusedAttention.apply(launch, *(tensor.contiguous() for tensor in inputs)), None  # type: ignore[no-untyped-call]
+    return _FusedAttention.apply(launch, *(tensor.contiguous() for tensor in inputs)), None
 
 
 def kernel_wins(queries: Tensor) -> bool:

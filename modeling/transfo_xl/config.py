@@ -120,7 +120,7 @@ class TransfoXLConfig(RecurrentConfig):
         self.cutoffs = list(self.cutoffs)
         if self.tie_projs is None:
             self.tie_projs = [False] + [self.proj_share_all_but_first] * len(self.cutoffs)
-        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
+        super().__post_init__(**kwargs)
 
     @property
     def clusters(self) -> list[range]:
@@ -159,4 +159,4 @@ class TransfoXLConfig(RecurrentConfig):
     @classmethod
     def register_for_auto_class(cls, auto_class: str | type = "AutoConfig") -> None:
         if not is_shipped(cls):  # This class always saves its code. A subclass has to ask.
-            super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]
+            super().register_for_auto_class(auto_class)

@@ -26,7 +26,7 @@ class LargeTable(nn.Embedding):
         is_plain = type(self.weight) is nn.Parameter and self.weight.is_cpu and not has_options
         if is_tracing() or not (self.training and is_plain) or torch._C._are_functorch_transforms_active():
             return super().forward(input)
-        rows: Tensor = _LookUp.apply(self.weight, input)  # type: ignore[no-untyped-call]
+        rows: Tensor = _LookUp.apply(self.weight, input)
         return rows
 
 

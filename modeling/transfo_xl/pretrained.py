@@ -109,7 +109,7 @@ class TransfoXLPreTrainedModel(RecurrentPreTrainedModel):
     @classmethod
     def register_for_auto_class(cls, auto_class: str | type = "AutoModel") -> None:
         if not is_shipped(cls):  # The config saves the code of these. A subclass has to ask.
-            super().register_for_auto_class(auto_class)  # type: ignore[no-untyped-call]
+            super().register_for_auto_class(auto_class)
 
     def reset_memory_length(self, mem_len: int) -> None:
         """Set the config's `mem_len`.

@@ -83,7 +83,7 @@ class XLNetConfig(RecurrentConfig):
     tie_word_embeddings: bool = True
 
     def __post_init__(self, **kwargs: Any) -> None:
-        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
+        super().__post_init__(**kwargs)
         self._require_positive("n_head")
         if self.d_head is None:
             if self.d_model % self.n_head:

@@ -44,7 +44,7 @@ class XLNetAttention(nn.Module):
         self.seg_embed = nn.Parameter(torch.empty(2, *heads))
         self.layer_norm = nn.LayerNorm(config.d_model, eps=config.layer_norm_eps)
         self.dropout = Dropout(config.dropout)
-        self.register_load_state_dict_pre_hook(accept_stock_tensors)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(accept_stock_tensors)
 
     def forward(
         self,

@@ -30,7 +30,7 @@ class QuestionAnsweringPipeline(Pipeline):
             inputs = [{"question": q, "context": c} for q, c in zip(question, contexts, strict=True)]
         elif question is not None:
             inputs = {"question": question, "context": context}
-        return super().__call__(inputs, **options)  # type: ignore[no-untyped-call]
+        return super().__call__(inputs, **options)
 
     def _sanitize_parameters(self, top_k: int | None = None, **options: object) -> tuple[object, ...]:
         for name in options.keys() - {"max_seq_len", "doc_stride", "max_answer_len", "handle_impossible_answer"}:

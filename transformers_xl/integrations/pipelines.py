@@ -23,17 +23,17 @@ class TextGenerationPipeline(text_generation.TextGenerationPipeline):
     def __init__(self, model: nn.Module, *args: object, **kwargs: object) -> None:
         if _is_ours(model):
             self.XL_PREFIX = ""
-        super().__init__(model, *args, **kwargs)  # type: ignore[no-untyped-call]
+        super().__init__(model, *args, **kwargs)
 
     def preprocess(self, *args: Any, **kwargs: Any) -> Any:
         if _is_ours(self.model):
             kwargs.setdefault("add_special_tokens", False)
-        return super().preprocess(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return super().preprocess(*args, **kwargs)
 
     def postprocess(
         self, model_outputs: Any, return_type: Any = ReturnType.FULL_TEXT, *args: Any, **kwargs: Any
     ) -> Any:
-        records = super().postprocess(model_outputs, return_type, *args, **kwargs)  # type: ignore[no-untyped-call]
+        records = super().postprocess(model_outputs, return_type, *args, **kwargs)
         prompt, ids = model_outputs["prompt_text"], model_outputs["input_ids"]
         if _is_ours(self.model) and return_type != ReturnType.TENSORS and isinstance(prompt, str) and ids is not None:
             skip = kwargs.get("skip_special_tokens") is not False
@@ -48,7 +48,7 @@ class FillMaskPipeline(fill_mask.FillMaskPipeline):
 
     def _forward(self, model_inputs: dict[str, Tensor]) -> object:  # type: ignore[override]
         if not _is_ours(self.model):
-            return super()._forward(model_inputs)  # type: ignore[no-untyped-call]
+            return super()._forward(model_inputs)
         masks = model_inputs["input_ids"] == self.tokenizer.mask_token_id  # type: ignore[union-attr]
         output = self.model(**model_inputs, input_q=masks, **blank_inputs(masks, jointly=False))
         return {"logits": output.logits, "input_ids": model_inputs["input_ids"]}
@@ -59,13 +59,13 @@ class FeatureExtractionPipeline(feature_extraction.FeatureExtractionPipeline):
 
     def _forward(self, model_inputs: dict[str, Tensor]) -> object:  # type: ignore[override]
         if not _is_ours(self.model):
-            return super()._forward(model_inputs)  # type: ignore[no-untyped-call]
+            return super()._forward(model_inputs)
         return {"features": self.model(**model_inputs, use_cache=False)[0], "real": model_inputs["attention_mask"] != 0}
 
     def postprocess(self, model_outputs: Any, *args: object, **kwargs: object) -> object:
         if _is_ours(self.model):
             model_outputs = [model_outputs["features"][model_outputs["real"]][None]]
-        return super().postprocess(model_outputs, *args, **kwargs)  # type: ignore[no-untyped-call]
+        return super().postprocess(model_outputs, *args, **kwargs)
 
 
 class TokenClassificationPipeline(token_classification.TokenClassificationPipeline):
