@@ -24,9 +24,8 @@ def main() -> None:
         **tokenizer(arguments.prompt, return_tensors="pt").to(DEVICE),
         max_new_tokens=count + 1,
         do_sample=True,
-        top_k=40,
+        top_k=0,
         eos_token_id=None,
-        suppress_tokens=[tokenizer.unk_token_id],
         logits_processor=LogitsProcessorList([clock]),
     )
     seconds = torch.tensor(clock.times, dtype=torch.float64).diff()
