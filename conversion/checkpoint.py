@@ -67,7 +67,7 @@ class Settings:
     notes: list[str] = field(default_factory=list)
     _asked: set[str] = field(default_factory=set)
 
-    def choose(self, name: str, fallback: Any, stored: bool = False) -> Any:
+    def choose(self, name: str, fallback: object, stored: bool = False) -> Any:
         """`stored` says that the fallback comes from a file, and so is no assumption."""
         self._asked.add(name)
         if name in self.given:

@@ -68,7 +68,7 @@ def read_torch_file(path: Path) -> TorchFile:
     return found
 
 
-def _walk(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _walk(value: object, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     """The tensors under a state dict or a module, and each module's attributes."""
     if depth > MAX_DEPTH:
         raise ConversionError("The pickled model contains itself.")
@@ -108,7 +108,7 @@ def _tensor(
     raise ConversionError(f"{path.name} is corrupt: the tensor {name} does not fit its storage.")
 
 
-def _fits(offset: int, shape: Any, strides: Any, count: int) -> bool:
+def _fits(offset: int, shape: object, strides: object, count: int) -> bool:
     if not (isinstance(shape, tuple) and isinstance(strides, tuple) and len(shape) == len(strides) <= MAX_DIMS):
         return False
     if not all(type(number) is int and 0 <= number <= count for number in (offset, *shape, *strides)):

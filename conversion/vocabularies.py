@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from ..tokenization.counting import BYTE_SYMBOLS
 from ..tokenization.pickled_vocabulary import PickledVocabulary, read_vocabulary
 from ..tokenization.sentence_piece import CONTROL_SYMBOLS
@@ -17,7 +19,7 @@ FILES = {
 }
 
 
-def find_tokenizer(source: Source, config: Any, settings: Settings) -> Any:
+def find_tokenizer(source: Source, config: PreTrainedConfig, settings: Settings) -> Any:
     """None if no vocabulary was given and none lies beside the checkpoint."""
     names, is_xlnet = FILES[config.model_type], config.model_type == "xlnet"
     given = settings.choose("vocab", None, stored=True)

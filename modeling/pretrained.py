@@ -55,7 +55,7 @@ class RecurrentPreTrainedModel(PrivatePushes, PreTrainedModel):
             raise ValueError("The Triton kernels are not saved with a model. Install and import transformers_xl first.")
         return requested_attention
 
-    def push_to_hub(self, repo_id: str, **options: Any) -> Any:
+    def push_to_hub(self, repo_id: str, **options: object) -> Any:
         """Push as usual. A repository without a model card gets one that says how to load the model."""
         if RecurrentPreTrainedModel.before_push:
             RecurrentPreTrainedModel.before_push(self, repo_id, options)

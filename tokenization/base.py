@@ -27,12 +27,12 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
     _tokenizer: Tokenizer
     encoder_class = BatchEncoder
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: object) -> None:
         super().__init__(**kwargs)
         if _is_unlimited(self.model_max_length):
             self.model_max_length = self.init_kwargs["model_max_length"] = NO_LENGTH_LIMIT
 
-    def encode_plus(self, text: str | Sequence[str], *args: Any, **kwargs: Any) -> BatchEncoding:
+    def encode_plus(self, text: str | Sequence[str], *args: object, **kwargs: object) -> BatchEncoding:
         """transformers 4's name for calling the tokenizer on one text or pair.
 
         Args:
@@ -42,7 +42,9 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
             raise ValueError("encode_plus takes a text, or its words with is_split_into_words=True.")
         return self(text, *args[:1], **_with_version_4_options(args[1:], kwargs))
 
-    def batch_encode_plus(self, batch_text_or_text_pairs: Sequence[Any], *args: Any, **kwargs: Any) -> BatchEncoding:
+    def batch_encode_plus(
+        self, batch_text_or_text_pairs: Sequence[object], *args: object, **kwargs: object
+    ) -> BatchEncoding:
         """transformers 4's name for calling the tokenizer on a batch.
 
         Args:
@@ -52,7 +54,7 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
 
     if TYPE_CHECKING:  # transformers leaves this without annotations.
 
-        def __call__(self, *args: Any, **kwargs: Any) -> BatchEncoding: ...
+        def __call__(self, *args: object, **kwargs: object) -> BatchEncoding: ...
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -70,7 +72,7 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
             vars(self).pop(name, None)
         return super()._add_tokens(new_tokens, special_tokens)
 
-    def _get_padding_truncation_strategies(self, *args: Any, **kwargs: Any) -> Any:
+    def _get_padding_truncation_strategies(self, *args: object, **kwargs: object) -> object:
         """Overridden because this is the one place where both a call and `pad` settle on a length."""
         padding, truncation, max_length, rest = super()._get_padding_truncation_strategies(*args, **kwargs)
         if max_length is None or not _is_unlimited(max_length):

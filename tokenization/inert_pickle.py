@@ -50,7 +50,7 @@ class StandIn:
     items: dict[Any, Any] = field(default_factory=dict)
 
 
-def entries(value: Any) -> dict[Any, Any]:
+def entries(value: object) -> dict[Any, Any]:
     """The items of a dictionary or of a stand-in for one, or the attributes of a stand-in for an object."""
     if isinstance(value, dict):
         return value
@@ -66,7 +66,7 @@ def entries(value: Any) -> dict[Any, Any]:
     return {**{_key(key): item for key, item in pairs}, **value.items}
 
 
-def _key(key: Any) -> Any:
+def _key(key: object) -> object:
     # Hashing nested tuples can take exponential time, or overflow the stack.
     if not isinstance(key, (str, bytes, int, float, StandIn, type(None))):
         raise PickleError(f"The pickle uses a {type(key).__name__} as a dictionary key, which is not supported.")
@@ -112,7 +112,7 @@ class InertUnpickler(pickle._Unpickler):
             raise PickleError(f"it names {full_name[:100]!r}, which no Transformer-XL file needs. Nothing was run.")
         return StandIn(full_name)
 
-    def persistent_load(self, pid: Any) -> StandIn:
+    def persistent_load(self, pid: object) -> StandIn:
         reference = StandIn("persistent", pid if isinstance(pid, tuple) else (pid,))
         if reference.args[:1] == ("module",):  # Old files carry each class's source text, to warn if it has changed.
             return reference.args[1]  # type: ignore[no-any-return]

@@ -217,7 +217,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         return [word for word, _ in self._tokenizer.pre_tokenizer.pre_tokenize_str(normalised)]
 
     def tokenize(
-        self, text: str, pair: str | None = None, add_special_tokens: bool = False, **kwargs: Any
+        self, text: str, pair: str | None = None, add_special_tokens: bool = False, **kwargs: object
     ) -> list[str]:
         """Split into symbols. A word that the vocabulary lacks stays itself; only its id is that of `<unk>`.
 
@@ -253,14 +253,14 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         return pad_id if key == "pad_token_id" else self.convert_ids_to_tokens(pad_id)
 
     @classmethod
-    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
+    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: object) -> dict[str, Any]:
         # `tokenizer.json` is loaded as it is. Without one, transformers 4's pickle is read, and not run.
         pickles = [path for name in ("vocab_pickle", "vocab_torch") if (path := kwargs.pop(name, None))]
         kwargs["pretrained_vocab_file"] = pickles[0] if pickles and kwargs.get("tokenizer_file") is None else None
         return {name: value for name, value in kwargs.items() if name not in VERSION_4_OPTIONS}
 
     @classmethod
-    def register_for_auto_class(cls, auto_class: Any = "AutoTokenizer") -> None:
+    def register_for_auto_class(cls, auto_class: object = "AutoTokenizer") -> None:
         if not is_shipped(cls):  # This class always saves its code. A subclass has to ask.
             super().register_for_auto_class(auto_class)
 
@@ -274,7 +274,9 @@ class TransfoXLTokenizer(RecurrentTokenizer):
                     self._look_up(self._words(part))
             raise
 
-    def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, *args: Any, **kwargs: Any) -> str:
+    def _decode(
+        self, token_ids: int | list[int], skip_special_tokens: bool = False, *args: object, **kwargs: object
+    ) -> str:
         """Overridden because it would ask the backend, whose decoders cannot pair quotation marks."""
         ids = [token_ids] if isinstance(token_ids, int) else token_ids
         tokens = self.convert_ids_to_tokens(ids, skip_special_tokens)

@@ -58,7 +58,7 @@ class XLNetTokenizer(RecurrentTokenizer):
         do_lower_case: bool = False,
         remove_space: bool = True,
         keep_accents: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         named = {"unk_id": unk_id, "do_lower_case": do_lower_case, "remove_space": remove_space}
         options: dict[str, Any] = {**SPECIAL_TOKENS, **named, "keep_accents": keep_accents, **kwargs}
@@ -113,7 +113,7 @@ class XLNetTokenizer(RecurrentTokenizer):
         return cls(PieceModel.from_proto(trained.getvalue(), "The trained vocabulary"), do_lower_case=lower_case)
 
     @classmethod
-    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
+    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: object) -> dict[str, Any]:
         return kwargs  # `__init__` reads the files, and does not mistake a damaged one for another format.
 
     def build_inputs_with_special_tokens(

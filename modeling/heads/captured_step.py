@@ -25,7 +25,7 @@ class CapturedStep:
     def __init__(self, model: Any) -> None:
         self.model, self.steps_left = model, 0.0
 
-    def __call__(self, input_ids: Tensor, mems: Memory, **inputs: Any) -> Any:
+    def __call__(self, input_ids: Tensor, mems: Memory, **inputs: object) -> Any:
         wants_more = inputs.get("output_attentions") or inputs.get("output_hidden_states")
         if wants_more or not all(layer.is_cached for layer in mems._layers):
             return self.model(input_ids, mems=mems, **inputs)

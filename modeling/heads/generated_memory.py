@@ -35,7 +35,7 @@ class Trail(StoppingCriteriaList):
         self.added: list[Tensor] = []
         self.stops: list[Tensor] = []
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         self.stops.append(super().__call__(*args, **kwargs))
         return self.stops[-1]
 

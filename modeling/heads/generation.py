@@ -71,7 +71,7 @@ class MemoryGenerationMixin(GenerationMixin):
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
 
-    def _prepare_cache_for_generation(self, *args: Any, **kwargs: Any) -> bool:
+    def _prepare_cache_for_generation(self, *args: object, **kwargs: object) -> bool:
         """`mems` is the cache, so transformers is to build none."""
         return False
 
@@ -83,7 +83,7 @@ class MemoryGenerationMixin(GenerationMixin):
         return len(devices) == 1 and devices.pop().type == "cuda"
 
     def _update_model_kwargs_for_generation(
-        self, outputs: ModelOutput, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+        self, outputs: ModelOutput, model_kwargs: dict[str, Any], *args: object, **kwargs: object
     ) -> dict[str, Any]:
         """transformers feeds back only `cache`. The memory knows the padding, so no mask has to grow with the text."""
         mems = outputs["mems"]
@@ -122,15 +122,15 @@ class MemoryGenerationMixin(GenerationMixin):
             generation_config.stop_strings = None
         return super()._get_stopping_criteria(generation_config, stopping_criteria, tokenizer)  # type: ignore[misc]
 
-    def _sample(self, input_ids: Any, **options: Any) -> Any:  # type: ignore[override]
+    def _sample(self, input_ids: Any, **options: object) -> object:  # type: ignore[override]
         """Wrapped for the reasons of `_decode`."""
         return self._decode(super()._sample, input_ids, **options)  # type: ignore[misc]
 
-    def _beam_search(self, input_ids: Any, **options: Any) -> Any:  # type: ignore[override]
+    def _beam_search(self, input_ids: Any, **options: object) -> object:  # type: ignore[override]
         """Wrapped for the reasons of `_decode`."""
         return self._decode(super()._beam_search, input_ids, **options)  # type: ignore[misc]
 
-    def _decode(self, loop: Callable[..., Any], input_ids: Tensor, **options: Any) -> Any:
+    def _decode(self, loop: Callable[..., Any], input_ids: Tensor, **options: Any) -> object:
         """Run one of transformers' loops, whose guidance passes a `cache`, and whose last cache belongs to no row."""
         settings, mem_len = options["generation_config"], options.get("mem_len")
         options["logits_processor"] = with_own_guidance(options["logits_processor"], settings.num_beams, mem_len)

@@ -65,7 +65,7 @@ class Memory(Sequence[Tensor]):
         if not any(isinstance(arg, Memory) for arg in (*args, *kwargs.values())):
             raise TypeError(f"torch.{function.__name__} cannot take several mems. Memory.cat([a, b]) joins their rows.")
 
-        def plain(arg: Any) -> Any:
+        def plain(arg: object) -> object:
             return list(arg) if isinstance(arg, Memory) else arg
 
         return function(*map(plain, args), **{name: plain(arg) for name, arg in kwargs.items()})

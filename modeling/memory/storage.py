@@ -60,7 +60,7 @@ def register_container(memory_class: Any) -> None:
         keys = [*map(pytree.SequenceKey, range(len(memory))), pytree.GetAttrKey("attention_mask")]
         return list(zip(keys, leaves, strict=False)), has_mask
 
-    def unflatten(leaves: Iterable[Any], has_mask: bool) -> Any:
+    def unflatten(leaves: Iterable[Any], has_mask: bool) -> object:
         # Tracers rebuild the tree with placeholders for leaves, so nothing here may treat them as tensors.
         states = list(leaves)
         mask = states.pop() if has_mask else None

@@ -144,7 +144,7 @@ class TransfoXLConfig(RecurrentConfig):
         if self.d_embed < self.div_val ** (len(self.clusters) - 1):
             raise ValueError(f"div_val {self.div_val} leaves the last cluster no width out of d_embed {self.d_embed}.")
 
-    def save_pretrained(self, save_directory: str | PathLike[str], *args: object, **options: Any) -> None:
+    def save_pretrained(self, save_directory: str | PathLike[str], *args: object, **options: object) -> None:
         """Save with the code that `trust_remote_code=True` needs where this package is not installed."""
         # Entries for our classes name the files of the folder that this config came from. A subclass's entries stay.
         entries = getattr(self, "auto_map", None) or {}

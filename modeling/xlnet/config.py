@@ -1,7 +1,5 @@
 """XLNet's config."""
 
-from typing import Any
-
 from huggingface_hub.dataclasses import strict
 
 from ..config import RecurrentConfig
@@ -82,7 +80,7 @@ class XLNetConfig(RecurrentConfig):
     eos_token_id: int | list[int] | None = 2
     tie_word_embeddings: bool = True
 
-    def __post_init__(self, **kwargs: Any) -> None:
+    def __post_init__(self, **kwargs: object) -> None:
         super().__post_init__(**kwargs)
         self._require_positive("n_head")
         if self.d_head is None:

@@ -62,7 +62,7 @@ class Parser(HfArgumentParser):
         functions: Sequence[Callable[..., Any]],
         positional: Sequence[str],
         examples: Sequence[str] = (),
-        **settings: Any,
+        **settings: object,
     ) -> None:
         settings |= {"conflict_handler": "resolve", "allow_abbrev": False, "formatter_class": argparse.HelpFormatter}
         super().__init__([], **settings)
@@ -105,7 +105,7 @@ class Parser(HfArgumentParser):
             settings["metavar"] = PLACEHOLDERS.get(Path if Path in kinds else kind, "VALUE")
         return self.add_argument(flag(name), *SPELLINGS.get(name, []), dest=name, **settings)
 
-    def _add_trainer_flags(self, own: Mapping[str, Any]) -> None:
+    def _add_trainer_flags(self, own: Mapping[str, object]) -> None:
         group, hints = self.add_argument_group("Trainer's options"), typing.get_type_hints(TrainingArguments)
         for field in map(copy, dataclasses.fields(TrainingArguments)):
             if field.init and field.name not in own:
@@ -143,7 +143,7 @@ class Parser(HfArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
-def _alternatives(annotation: Any) -> Sequence[Any]:
+def _alternatives(annotation: object) -> Sequence[Any]:
     return typing.get_args(annotation) if typing.get_origin(annotation) in (UnionType, typing.Union) else [annotation]
 
 
@@ -157,7 +157,7 @@ def _overrides(text: str) -> dict[str, Any]:
     return {name.strip(): _value(value.strip()) for name, _, value in pairs}
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     try:
         return json.loads({"none": "null"}.get(text.lower(), text.lower()))
     except ValueError:

@@ -8,11 +8,11 @@ from typing import Any
 MAX_CELL = 70
 
 
-def as_json(result: Mapping[str, Any]) -> str:
+def as_json(result: Mapping[str, object]) -> str:
     return json.dumps(_finite(result))
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """JSON has no NaN or infinity."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
@@ -21,7 +21,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{key}={_cell(item)}" for key, item in value.items())
     if isinstance(value, list):

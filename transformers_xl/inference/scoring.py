@@ -83,7 +83,7 @@ def score(
     return [scores[index] for index in range(len(rows))]
 
 
-def _start_token(model: PreTrainedModel, tokenizer: Any) -> int:
+def _start_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
     if model.config.model_type == "xlnet":
         return 0  # Never read.
     line_end = tokenizer.encode_lines([""])[0] if hasattr(tokenizer, "encode_lines") else []

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, set_seed
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from transformers.generation.streamers import BaseStreamer
 
 from ..modeling.heads.generation import continuation
@@ -77,7 +77,7 @@ def generate_text(
 class _Streamer(BaseStreamer):
     """Prints tokens as they come. transformers' streamer decodes the whole line each time, which is quadratic."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.shown: list[int] = []
         self.pending: list[int] = []

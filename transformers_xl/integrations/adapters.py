@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 from functools import cache
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from ..modeling.pretrained import RecurrentPreTrainedModel
 from .internals import before_adapting
@@ -23,7 +23,7 @@ def register_with_peft() -> None:
         before_adapting(LoraModel, _train_heads)
 
 
-def _train_heads(model: nn.Module, config: Any) -> None:
+def _train_heads(model: nn.Module, config: PreTrainedConfig) -> None:
     """PEFT trains and saves only heads named `classifier`, `score` or `qa_outputs`."""
     if isinstance(model, RecurrentPreTrainedModel) and model.base_model is not model and not config.inference_mode:
         heads = [

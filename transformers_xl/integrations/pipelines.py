@@ -25,7 +25,7 @@ class TextGenerationPipeline(text_generation.TextGenerationPipeline):
             self.XL_PREFIX = ""
         super().__init__(model, *args, **kwargs)
 
-    def preprocess(self, *args: Any, **kwargs: Any) -> Any:
+    def preprocess(self, *args: object, **kwargs: object) -> Any:
         if _is_ours(self.model):
             kwargs.setdefault("add_special_tokens", False)
         return super().preprocess(*args, **kwargs)

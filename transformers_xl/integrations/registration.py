@@ -36,7 +36,7 @@ class _SavedQuestionAnsweringHead:
         return XLNetForQuestionAnswering if saved_with_beams else XLNetForQuestionAnsweringSimple
 
     @classmethod
-    def from_pretrained(cls, *args: Any, config: PreTrainedConfig, **kwargs: Any) -> Any:
+    def from_pretrained(cls, *args: object, config: PreTrainedConfig, **kwargs: object) -> Any:
         loaded = cls._head(config).from_pretrained(*args, config=config, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         if isinstance(model, XLNetForQuestionAnswering):
@@ -44,7 +44,7 @@ class _SavedQuestionAnsweringHead:
         return loaded
 
     @classmethod
-    def _from_config(cls, config: PreTrainedConfig, **kwargs: Any) -> Any:
+    def _from_config(cls, config: PreTrainedConfig, **kwargs: object) -> Any:
         return cls._head(config)._from_config(config, **kwargs)
 
 

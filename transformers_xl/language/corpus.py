@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from huggingface_hub.constants import HF_HOME
 from numpy.typing import ArrayLike, DTypeLike, NDArray
+from transformers import PreTrainedTokenizerBase
 
 from ..reading.files import PathLike
 from .encoding import DOCUMENT, encoded, end_token_of, reads_lines, tokenizer_facts
@@ -81,7 +82,12 @@ class Corpus:
 
     @classmethod
     def from_hub(
-        cls, name: str, tokenizer: Any, config_name: str | None = None, split: str = "train", text_column: str = "text"
+        cls,
+        name: str,
+        tokenizer: PreTrainedTokenizerBase,
+        config_name: str | None = None,
+        split: str = "train",
+        text_column: str = "text",
     ) -> Self:
         """Read anything that `datasets.load_dataset` can load.
 
@@ -95,7 +101,7 @@ class Corpus:
         return cls._of(Source.on_hub(name, config_name, split, text_column), tokenizer)
 
     @classmethod
-    def from_dataset(cls, dataset: Any, tokenizer: Any, text_column: str = "text") -> Self:
+    def from_dataset(cls, dataset: object, tokenizer: PreTrainedTokenizerBase, text_column: str = "text") -> Self:
         """Read a `datasets` object, with a document in each row.
 
         Args:
@@ -218,7 +224,7 @@ def _load(path: Path) -> _Part:
     return _as_part(array, str(path))
 
 
-def _write(source: Source, tokenizer: Any, ids_path: Path, begins_path: Path) -> None:
+def _write(source: Source, tokenizer: PreTrainedTokenizerBase, ids_path: Path, begins_path: Path) -> None:
     """Both files get their names only once they are whole."""
     ids_path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=ids_path.parent) as folder:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
+from transformers import PreTrainedTokenizerBase
+
 from .sources import SAMPLE_LINES, Source
 
 CHARACTERS_PER_BATCH = 2**17
@@ -18,19 +20,19 @@ Run = tuple[list[int], int]
 Tag = TypeVar("Tag")
 
 
-def reads_lines(tokenizer: Any) -> bool:
+def reads_lines(tokenizer: PreTrainedTokenizerBase) -> bool:
     """By name, since the class may be transformers' own, or a copy that came with a model."""
     return any(cls.__name__ in ("TransfoXLTokenizer", "XLNetTokenizer") for cls in type(tokenizer).__mro__)
 
 
-def end_token_of(tokenizer: Any) -> int:
+def end_token_of(tokenizer: PreTrainedTokenizerBase) -> int:
     end: int | None = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     if end is None:
         raise ValueError("The tokenizer has no token to end a document with. Set its eos_token.")
     return end
 
 
-def tokenizer_facts(tokenizer: Any) -> list[object]:
+def tokenizer_facts(tokenizer: PreTrainedTokenizerBase) -> list[object]:
     """All that decides how it encodes a corpus."""
     if hasattr(tokenizer, "backend_tokenizer"):
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
@@ -41,7 +43,7 @@ def tokenizer_facts(tokenizer: Any) -> list[object]:
     return [type(tokenizer).__name__, rules, tokens, [getattr(tokenizer, name, None) for name in options]]
 
 
-def encoded(source: Source, tokenizer: Any) -> Iterator[Run]:
+def encoded(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
     """The corpus in runs, none of them empty."""
     source.require_text()
     begun = 0
@@ -52,7 +54,7 @@ def encoded(source: Source, tokenizer: Any) -> Iterator[Run]:
             begun = 0
 
 
-def _encode(tokenizer: Any, *texts: str) -> list[list[int]]:
+def _encode(tokenizer: PreTrainedTokenizerBase, *texts: str) -> list[list[int]]:
     rows: list[list[int]] = tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
     return rows
 
@@ -91,7 +93,7 @@ def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
             yield ids[:-1] if has_line_end and not ends_line else ids, begins
 
 
-def _verbatim(source: Source, tokenizer: Any) -> Iterator[Run]:
+def _verbatim(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
     end = end_token_of(tokenizer)
     stretches = (stretch for document in source.verbatim() for stretch in _stretches(document, tokenizer))
     begins = DOCUMENT
@@ -101,7 +103,7 @@ def _verbatim(source: Source, tokenizer: Any) -> Iterator[Run]:
             begins = DOCUMENT * is_last
 
 
-def _stretches(parts: Iterable[str], tokenizer: Any) -> Iterator[tuple[str, tuple[int, bool]]]:
+def _stretches(parts: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, tuple[int, bool]]]:
     """Texts whose ids add up to the document's, each with its number of repeated ids and whether it is the last.
 
     A tokenizer needs a hundred times the text's size in RAM, so a long document is cut, where no token spans the cut.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from transformers import PreTrainedConfig
 from transformers.utils.hub import has_file
 
 from ..reading.files import PathLike
@@ -76,7 +77,7 @@ class BareIds:
         return self.size
 
 
-def fit_to_model(corpus: Corpus, config: Any) -> None:
+def fit_to_model(corpus: Corpus, config: PreTrainedConfig) -> None:
     """Check an array's ids against the model's vocabulary, and end its documents at the model's end token."""
     if corpus.is_text:
         return

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from ..reading.files import PathLike
 from ..runs.loading import check_vocabulary, load_config, load_tokenizer, preset_config
@@ -53,7 +53,7 @@ def train(
     average_last: float | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     overwrite_output_dir: bool = False,
-    **arguments: Any,
+    **arguments: object,
 ) -> dict[str, Any]:
     """Train Transformer-XL on a corpus, from a preset or onwards from a model.
 
@@ -93,7 +93,7 @@ def train(
             raise ValueError(f"--tokenizer {choice} builds a new vocabulary, which {user} cannot use.")
         return TransfoXLTokenizer.from_text(source.lines(str(choice)), str(choice), vocab_size)
 
-    def make_objectives(config: Any, _: Any) -> tuple[Objective, Objective]:
+    def make_objectives(config: PreTrainedConfig, _: object) -> tuple[Objective, Objective]:
         config.tgt_len = config.tgt_len or DEFAULT_TGT_LEN
         stored = config.evaluation or {}
         resets = bool(stored.get("reset_documents") if reset_documents is None else reset_documents)
@@ -139,7 +139,7 @@ def pretrain(
     bi_data: bool = True,
     config_overrides: Mapping[str, Any] | None = None,
     overwrite_output_dir: bool = False,
-    **arguments: Any,
+    **arguments: object,
 ) -> dict[str, Any]:
     """Pretrain XLNet with the permutation objective. Without `tokenizer` or `model`, a vocabulary is trained first.
 
@@ -180,7 +180,7 @@ def pretrain(
             )
         return XLNetTokenizer.from_text(source.lines(), vocab_size or sizes["vocab_size"])
 
-    def make_objectives(config: Any, loaded_tokenizer: Any) -> tuple[Objective, Objective]:
+    def make_objectives(config: PreTrainedConfig, loaded_tokenizer: object) -> tuple[Objective, Objective]:
         if config.mem_len is None:  # The Hub's configs keep everything, which would grow without end here.
             config.mem_len = 3 * length // 4
         collator = PermutationCollator(loaded_tokenizer, targets, perm_size, reused, mask_alpha, mask_beta)

@@ -34,7 +34,11 @@ class MemoryTrainer(ResumingTrainer):
     """
 
     def __init__(
-        self, *args: Any, objective: Objective | None = None, eval_objective: Objective | None = None, **kwargs: Any
+        self,
+        *args: object,
+        objective: Objective | None = None,
+        eval_objective: Objective | None = None,
+        **kwargs: object,
     ) -> None:
         super().__init__(*args, **kwargs)
         use_one_gpu(self.args)
@@ -56,13 +60,13 @@ class MemoryTrainer(ResumingTrainer):
         pinned = args.dataloader_pin_memory and args.device.type == "cuda"
         return self.accelerator.prepare(streams.loader(num_workers=args.dataloader_num_workers, pin_memory=pinned))
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+    def get_eval_dataloader(self, eval_dataset: object = None) -> Any:
         corpora: Any = self.eval_dataset
         if eval_dataset is None or isinstance(eval_dataset, str):
             eval_dataset = corpora if eval_dataset is None else corpora[eval_dataset]
         return Streams(_corpus(eval_dataset), self.eval_objective, self.args.eval_batch_size, self.args.world_size)
 
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
+    def get_test_dataloader(self, test_dataset: object) -> Any:
         return self.get_eval_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
@@ -157,7 +161,7 @@ def _in_lanes(saved: dict[str, Tensor], batch_size: int, lanes: int, own: range)
     return result
 
 
-def _corpus(dataset: Any) -> Corpus:
+def _corpus(dataset: object) -> Corpus:
     if not isinstance(dataset, Corpus):
         raise TypeError(f"MemoryTrainer needs a Corpus, not {type(dataset).__name__}. See Corpus.from_file.")
     return dataset

@@ -11,6 +11,7 @@ from accelerate import PartialState
 from accelerate.utils import reduce, send_to_device
 from torch import Tensor
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from ..modeling.checks import IGNORE_INDEX
 from .streams import MemoryCarrier, Streams, labels_of
@@ -33,7 +34,7 @@ class DynamicEvaluation:
     decay: float = 2e-3
 
     @contextmanager
-    def adapting(self, model: Any) -> Iterator[Any]:
+    def adapting(self, model: PreTrainedModel) -> Iterator[Any]:
         """Yields the function that learns from a loss. The weights are restored afterwards."""
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         originals = [weight.detach().clone() for weight in weights]

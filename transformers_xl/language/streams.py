@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
+from transformers import PreTrainedModel
 
 from ..inference.scoring import left_to_right_inputs
 from ..modeling.memory import Memory
@@ -149,7 +150,7 @@ class MemoryCarrier:
     def __init__(self) -> None:
         self.mems: dict[int, Memory | None] = {}
 
-    def __call__(self, model: Any, batch: dict[str, Any], **arguments: Any) -> Any:
+    def __call__(self, model: PreTrainedModel, batch: dict[str, Any], **arguments: object) -> Any:
         """The model's output.
 
         Args:

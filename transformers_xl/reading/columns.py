@@ -4,7 +4,6 @@ import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 Columns = Mapping[str, Sequence[str]]
 """For each wanted field, the names that its column may have, in order of preference. A name may be a number, from 1."""
@@ -48,7 +47,7 @@ def check_columns(place: str, header: Sequence[str], columns: Columns, advice: s
         raise ValueError(f"{place}: {header[found['label']]!r} cannot be both the text and the label.")
 
 
-def as_text(value: Any, place: str) -> str:
+def as_text(value: object, place: str) -> str:
     """A column with gaps is often saved as floats, with NaN for a gap and 1.0 for the label 1."""
     if isinstance(value, (list, dict, bytes)):
         advice = " For several labels, use --task multi-label or token-classification." * isinstance(value, list)
@@ -58,7 +57,7 @@ def as_text(value: Any, place: str) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def as_list(value: Any, place: str) -> list[str] | None:
+def as_list(value: object, place: str) -> list[str] | None:
     """A list, or a cell that spells one as JSON, Python or NumPy write it. None for any other cell."""
     if isinstance(value, str) and (cell := value.strip())[:1] + cell[-1:] == "[]":
         try:

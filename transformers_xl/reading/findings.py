@@ -40,7 +40,7 @@ class Reading:
             for (action, what), count in self.counts.items()
         ]
 
-    def whole_characters(self, value: Any, place: str) -> Any:
+    def whole_characters(self, value: object, place: str) -> Any:
         """JSON can spell half of an emoji, which no tokenizer takes. One mark replaces it, so that offsets hold."""
         if isinstance(value, dict):
             return {key: self.whole_characters(item, place) for key, item in value.items()}

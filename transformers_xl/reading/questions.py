@@ -78,7 +78,7 @@ def _located(answers: Any, context: str, place: str, reading: Reading) -> dict[s
     return {"text": [text for text, _ in found], "answer_start": [start for _, start in found]}
 
 
-def _offset(start: Any, place: str) -> int:
+def _offset(start: object, place: str) -> int:
     """-1 where there is none."""
     text = as_text(start, f"{place}: answer_start").strip()
     return int(text) if text.isdecimal() else -1

@@ -46,7 +46,7 @@ def write_table(path: Path, records: Iterable[Record], quoted: bool = True) -> N
         draft.replace(path.resolve())
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """A value that JSON can hold. Parquet also has NaN, dates and decimals."""
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
@@ -104,7 +104,7 @@ def _cells(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def _inert(value: Any) -> Any:
+def _inert(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
 
@@ -122,7 +122,7 @@ def _write_parquet(path: Path, records: Iterable[Record]) -> None:
                 types[name] = pyarrow.string()
                 mixed.add(name)
 
-    def cell(record: Record, name: str) -> Any:
+    def cell(record: Record, name: str) -> object:
         return str(record[name]) if name in mixed and record.get(name) is not None else record.get(name)
 
     with parquet.ParquetWriter(path, schema := pyarrow.schema(types)) as writer:

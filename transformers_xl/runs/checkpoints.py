@@ -71,7 +71,7 @@ class ResumingTrainer(ShardingTrainer):
     def _resume_own_state(self, checkpoint: Path | None) -> None:
         """Load what a subclass adds to checkpoints, or start afresh."""
 
-    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+    def _init_training_state(self, max_steps: int, *args: object, **kwargs: object) -> Any:
         position = super()._init_training_state(max_steps, *args, **kwargs)
         state = self.state
         if state.global_step > max_steps:
@@ -106,7 +106,7 @@ class ResumingTrainer(ShardingTrainer):
             if hasattr(callback, method):
                 getattr(callback, method)(folder)
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+    def _run_epoch(self, *args: object, **kwargs: object) -> None:
         if self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
             super()._run_epoch(*args, **kwargs)
 
@@ -115,7 +115,7 @@ class ResumingTrainer(ShardingTrainer):
         self.watch.losses.append(loss)
         return loss
 
-    def _get_output_dir(self, trial: Any) -> str:
+    def _get_output_dir(self, trial: object) -> str:
         return str(self._staging or super()._get_output_dir(trial))
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..inference.quantization import quantize
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
@@ -41,7 +41,7 @@ def load_tokenizer(name: str | Path) -> Any:
     return _from_folder_or_hub(AutoTokenizer, name)
 
 
-def with_overrides(config: Any, overrides: Mapping[str, Any]) -> Any:
+def with_overrides(config: PreTrainedConfig, overrides: Mapping[str, object]) -> PreTrainedConfig:
     for name, value in overrides.items():
         if not hasattr(config, name):
             raise ValueError(f"{type(config).__name__} has no field {name!r}.")
@@ -60,7 +60,7 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     return with_overrides(_from_folder_or_hub(AutoConfig, name), overrides or {})
 
 
-def preset_config(preset: Preset, tokenizer: Any, overrides: Mapping[str, Any] | None = None) -> Any:
+def preset_config(preset: Preset, tokenizer: Any, overrides: Mapping[str, Any] | None = None) -> PreTrainedConfig:
     """The preset's config, fitted to a vocabulary."""
     overrides = dict(overrides or {})
     fields = {**preset.config, "vocab_size": len(tokenizer)}
@@ -94,6 +94,6 @@ def default_device() -> torch.device:
     return device
 
 
-def check_vocabulary(config: Any, tokenizer: Any) -> None:
+def check_vocabulary(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     if len(tokenizer) > config.vocab_size:
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model only {config.vocab_size}.")

@@ -116,7 +116,7 @@ def save(
     return results
 
 
-def _moved(value: Any, staging: Path, folder: Path, names: Mapping[str, str]) -> Any:
+def _moved(value: object, staging: Path, folder: Path, names: Mapping[str, str]) -> object:
     if isinstance(value, list):
         return [_moved(item, staging, folder, names) for item in value]
     if not isinstance(value, (str, Path)) or not Path(value).is_relative_to(staging):

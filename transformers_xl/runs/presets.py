@@ -34,7 +34,7 @@ def _tested(tgt_len: int, mem_len: int, clamp_len: int) -> dict[str, int]:
     return {"tgt_len": tgt_len, "mem_len": mem_len, "clamp_len": clamp_len, "same_length": True}
 
 
-def _steps(batch: int, steps: int, warmup: int, per_device: int, **others: Any) -> dict[str, Any]:
+def _steps(batch: int, steps: int, warmup: int, per_device: int, **others: object) -> dict[str, Any]:
     """The authors' total batch, reached by accumulation."""
     sizes = {"per_device_train_batch_size": per_device, "gradient_accumulation_steps": batch // per_device}
     return sizes | {"max_steps": steps, "warmup_steps": warmup, "save_steps": 4000} | others

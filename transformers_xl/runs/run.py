@@ -53,7 +53,7 @@ def training_job(
         defaults = {p.name: p.default for p in signature.parameters.values() if p.kind is p.KEYWORD_ONLY}
 
         @functools.wraps(job)
-        def started(**given: Any) -> Results:
+        def started(**given: object) -> Results:
             if "output_dir" not in given:
                 signature.bind(**given)
             with Run(job.__name__, defaults, given, may_change) as run:
@@ -167,7 +167,7 @@ class Run(ExitStack):
             self._accept(settings.differences(stored, overrides, overrides), refused=overrides)
         return config
 
-    def check_data(self, name: str, parts: Iterable[Any], may_change: bool = False) -> None:
+    def check_data(self, name: str, parts: Iterable[object], may_change: bool = False) -> None:
         """Record a fingerprint of arrays or JSON values, and compare it with the other nodes' and the stored one."""
         digest = hashlib.sha256()
         for part in parts:
@@ -179,7 +179,7 @@ class Run(ExitStack):
             allowed = may_change or self._typed.get("ignore_data_skip")
             self._accept({name: f"the {name} has changed, in content or in order"}, refused=() if allowed else [name])
 
-    def training_arguments(self, defaults: Mapping[str, Any]) -> TrainingArguments:
+    def training_arguments(self, defaults: Mapping[str, object]) -> TrainingArguments:
         """The user's arguments over the recipe's `defaults`, or on a resume over the stored ones."""
         count, stored, batch = len(processes.from_all(None)), self._stored.arguments, self._stored.batch
         if self.checkpoint and not self._stored.job:

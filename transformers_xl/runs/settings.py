@@ -38,18 +38,18 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> object:
     """A value as JSON would return it."""
     return json.loads(
         json.dumps(value, default=lambda other: dict(other) if isinstance(other, Mapping) else str(other))
     )
 
 
-def storable(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def storable(arguments: Mapping[str, object]) -> dict[str, Any]:
     return {name: plain(value) for name, value in arguments.items() if name not in NOT_STORED}
 
 
-def with_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(defaults: Mapping[str, object], given: Mapping[str, object]) -> dict[str, Any]:
     """Lay the user's arguments over others, and drop those of the others that they contradict."""
     merged = dict(defaults)
     if "num_train_epochs" in given:
@@ -98,11 +98,11 @@ def resumed_arguments(
     return with_defaults({**stored, **division}, given)
 
 
-def default_of(name: str) -> Any:
+def default_of(name: str) -> object:
     return next((plain(field.default) for field in dataclasses.fields(TrainingArguments) if field.name == name), None)
 
 
-def differences(stored: Mapping[str, Any], given: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
+def differences(stored: Mapping[str, object], given: Mapping[str, object], names: Collection[str]) -> dict[str, str]:
     """A phrase for each of `names` whose value differs."""
     pairs = {name: (_single(stored.get(name)), _single(given.get(name))) for name in names}
     return {
@@ -112,13 +112,13 @@ def differences(stored: Mapping[str, Any], given: Mapping[str, Any], names: Coll
     }
 
 
-def _single(value: Any) -> Any:
+def _single(value: object) -> Any:
     """The command line passes one file as a list, and Python callers may not."""
     value = plain(value)
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def _same_file(old: Any, new: Any) -> bool:
+def _same_file(old: object, new: object) -> bool:
     return isinstance(old, str) and isinstance(new, str) and os.path.realpath(old) == os.path.realpath(new)
 
 

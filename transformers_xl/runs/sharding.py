@@ -32,7 +32,7 @@ class ShardingTrainer(Trainer):
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
             raise ValueError("Only FSDP 2 is supported. Set fsdp_version: 2 in accelerate's config.")
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
         model: Any = self.model
         prepare: Callable[..., Any] = super()._prepare_for_training
         self._unsharded = [(module, type(module), _hooks(module)) for module in model.modules()]

@@ -81,7 +81,7 @@ class Watch(TrainerCallback):
         if self._largest(~finite)[0]:
             self.fail("The weights are")
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         not_finite, self.signal = self._largest(~torch.stack(self.losses).isfinite().all(), self.signal_here)
         self.losses.clear()
         self.skipped = self.skipped + 1 if not_finite else 0
@@ -100,10 +100,10 @@ class Watch(TrainerCallback):
             self.fail("The loss is")
         self.check_weights()
 
-    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.signal:
             self.stopping = control.should_save = True
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.stopping:
             raise Interrupted(f"Stopped at step {state.global_step}, and saved {self.last_good}.", self.signal)

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from ..reading.files import PathLike
 from ..reading.findings import Example, Reading
 from ..reading.labels import label_names, with_label_ids
@@ -78,7 +80,7 @@ def finetune(
     max_eval_samples: int | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     overwrite_output_dir: bool = False,
-    **arguments: Any,
+    **arguments: object,
 ) -> dict[str, Any]:
     """Fine-tune any model with the matching Auto head, or train a preset from scratch.
 
@@ -148,7 +150,7 @@ def finetune(
     vocabulary = run.tokenizer(lambda: _tokenizer(tokenizer or model, recipe, training.examples))
     length = job.max_length if max_length is None else max_length
 
-    def new_config() -> Any:
+    def new_config() -> PreTrainedConfig:
         if recipe:
             own = preset_config(recipe, vocabulary, config_overrides)
         else:
@@ -241,7 +243,7 @@ def _defaults(task: Task, from_scratch: bool) -> dict[str, Any]:
     return defaults
 
 
-def _checkpointing(task: Task, given: Mapping[str, Any], is_telling: bool) -> dict[str, Any]:
+def _checkpointing(task: Task, given: Mapping[str, object], is_telling: bool) -> dict[str, Any]:
     """Evaluate at every checkpoint and end with the best, unless the user's schedule leaves some unevaluated."""
     defaults: dict[str, Any] = {"eval_strategy": "epoch"}
     schedule = {name: value for name, value in given.items() if name.startswith(("eval_s", "save_s"))}

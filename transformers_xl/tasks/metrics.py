@@ -17,7 +17,7 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class _LocalMetric(evaluate.Metric):  # type: ignore[misc]
-    def __init__(self, config_name: str | None = None, **options: Any) -> None:
+    def __init__(self, config_name: str | None = None, **options: object) -> None:
         """Computes in memory.
 
         Args:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig, PreTrainedModel
+
 from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
 from ..runs.loading import load_tokenizer, load_trained
 from .catalogue import TASKS, WHOLE_TEXT_KINDS, Task
@@ -34,19 +36,19 @@ TASK_BY_HEAD = {"QuestionAnswering": "squad", "MultipleChoice": "race", "TokenCl
 MIN_LENGTH = 8
 
 
-def remember(config: Any, task: Task, **settings: Any) -> None:
+def remember(config: PreTrainedConfig, task: Task, **settings: object) -> None:
     """Store how a new fine-tuning reads its inputs, in place of what an earlier one left."""
     columns = {name: getattr(task, name) for name in ("texts", "label_column", "classes", "label_separator")}
     config.finetuning = {"task": task.name, **settings, **columns}
     vars(config).pop("no_answer_threshold", None)
 
 
-def remembered(config: Any) -> Mapping[str, Any]:
+def remembered(config: PreTrainedConfig) -> Mapping[str, Any]:
     """The task and the input settings that `finetune` stored in a config."""
     return getattr(config, "finetuning", None) or {}
 
 
-def task_of(config: Any) -> Task:
+def task_of(config: PreTrainedConfig) -> Task:
     """The task that a model was fine-tuned on, or else the one that its head suits."""
     architecture = (config.architectures or [""])[0]
     by_head = [name for part, name in TASK_BY_HEAD.items() if part in architecture]
@@ -101,7 +103,7 @@ def saved_names(config: Any) -> list[str]:
     return [str(config.id2label[index]) for index in range(config.num_labels)]
 
 
-def in_saved_order(task: Task, names: list[str], config: Any) -> list[str]:
+def in_saved_order(task: Task, names: list[str], config: PreTrainedConfig) -> list[str]:
     """If a saved head has these classes in any order, it is kept, and so must keep its meaning."""
     if config.num_labels == len(task.labels) and not task.classes:
         return _benchmark_names(saved_names(config), task.labels)[0]
@@ -135,7 +137,7 @@ def set_labels(config: Any, task: Task, names: Sequence[str]) -> None:
     config.problem_type = PROBLEM_TYPES.get(task.kind)
 
 
-def model_labels(config: Any, task: Task) -> list[str]:
+def model_labels(config: PreTrainedConfig, task: Task) -> list[str]:
     """The names of a trained model's outputs: its own, or else the user's, the benchmark's, or their ids."""
     names = saved_names(config)
     has_ids = all(name in (f"LABEL_{index}", str(index)) for index, name in enumerate(names))
@@ -153,13 +155,13 @@ def model_labels(config: Any, task: Task) -> list[str]:
     return list(listed) or [str(index) if has_ids else name for index, name in enumerate(names)]
 
 
-def read_in_segments(config: Any, task: Task, length: int) -> None:
+def read_in_segments(config: PreTrainedConfig, task: Task, length: int) -> None:
     if task.kind not in WHOLE_TEXT_KINDS or not hasattr(config, "segment_len"):
         raise ValueError("--long-documents is for classification and regression with XLNet or Transformer-XL.")
     config.segment_len = length
 
 
-def new_head(task: Task, config: Any, model_name: str | Path | None, qa_head: str | None) -> Any:
+def new_head(task: Task, config: PreTrainedConfig, model_name: str | Path | None, qa_head: str | None) -> Any:
     """A model to fine-tune. A saved head is kept if it has the right shape."""
     head = FORMATS[task.kind].auto_class
     if task.kind == "answering" and config.model_type == "xlnet":
@@ -185,7 +187,7 @@ def new_head(task: Task, config: Any, model_name: str | Path | None, qa_head: st
     return model
 
 
-def with_adapters(model: Any, rank: int) -> Any:
+def with_adapters(model: PreTrainedModel, rank: int) -> Any:
     """PEFT's wrapper, which trains the head and a LoRA adapter on each other linear layer. It changes `model` too."""
     try:
         from peft import LoraConfig, get_peft_model
@@ -214,7 +216,7 @@ def make_format(task: Task, model: Any, tokenizer: Any, max_length: int, doc_str
 
 def trained_format(
     name: str | Path,
-    config: Any,
+    config: PreTrainedConfig,
     task: Task,
     max_length: int | None,
     doc_stride: int | None,

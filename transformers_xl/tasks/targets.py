@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers import PreTrainedModel
 
 from ..reading.findings import Example
 from .formats.base import TaskFormat
@@ -31,7 +32,7 @@ def standardise(form: TaskFormat, examples: Sequence[Example]) -> None:
     model.config.finetuning |= {"target_scale": [mean, spread], "shifting_bias": bias}
 
 
-def fold_scale(model: Any) -> None:
+def fold_scale(model: PreTrainedModel) -> None:
     """Make the model give real values, to whatever program loads it."""
     stored = model.config.finetuning
     if "target_scale" in stored:
@@ -45,7 +46,7 @@ def _outputs(form: TaskFormat, examples: Sequence[Example]) -> NDArray[Any]:
     return np.array([float(output["logits"][0]) for output in run_features(form, features, batch_size=4)])
 
 
-def _head(model: Any) -> Any:
+def _head(model: PreTrainedModel) -> Any:
     return [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
 
 
@@ -71,7 +72,7 @@ def _shifting_bias(form: TaskFormat, probe: Sequence[Example]) -> str | None:
 
 
 @torch.no_grad()
-def _rescale(model: Any, factor: float, shift: float, bias: str | None) -> None:
+def _rescale(model: PreTrainedModel, factor: float, shift: float, bias: str | None) -> None:
     """Turn the output y into factor * y + shift, or without a `bias` into factor * y."""
     head = _head(model)
     head.weight *= factor

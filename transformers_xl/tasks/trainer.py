@@ -9,7 +9,7 @@ import datasets
 import torch
 from torch.nn import functional as F
 from tqdm.auto import tqdm
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from ..modeling.checks import IGNORE_INDEX
@@ -100,7 +100,7 @@ class EarlyStopping(TrainerCallback):
 class TaskTrainer(ResumingTrainer):
     """A Trainer with layer-wise learning rates, whose `eval_dataset` is a task's examples by part."""
 
-    def __init__(self, form: TaskFormat, args: Any, layer_decay: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, form: TaskFormat, args: TrainingArguments, layer_decay: float = 1.0, **kwargs: object) -> None:
         if not 0 < layer_decay <= 1:
             raise ValueError(f"layer_decay must lie above 0 and at most at 1, not {layer_decay}.")
         kwargs.setdefault("model", form.model)  # With adapters, it is PEFT's wrapper.
@@ -115,7 +115,7 @@ class TaskTrainer(ResumingTrainer):
         batch_size = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
         return _LengthGroupedSampler(features["length"][:], batch_size, seed)
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+    def create_optimizer(self, *args: object, **kwargs: object) -> Any:
         """Each layer learns at `layer_decay` times the rate of the one above it, as the paper describes."""
         is_new = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
@@ -132,7 +132,7 @@ class TaskTrainer(ResumingTrainer):
                     )
         return optimizer
 
-    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+    def evaluate(self, eval_dataset: object = None, ignore_keys: object = None, metric_key_prefix: str = "eval") -> Any:
         with self.accelerator.autocast():
             scores = score_parts(self.form, eval_dataset or self.eval_dataset, self.args.per_device_eval_batch_size)  # type: ignore[arg-type]
         metrics = {
@@ -143,7 +143,7 @@ class TaskTrainer(ResumingTrainer):
         return metrics
 
 
-def layer_depths(model: Any) -> dict[Any, int]:
+def layer_depths(model: PreTrainedModel) -> dict[Any, int]:
     """How many layers lie above each parameter. The embeddings are under the first layer, and a head is at the top."""
     layers = {name: int(found[1]) for name, _ in model.named_parameters() if (found := _LAYER.search(name))}
     count = max(layers.values(), default=-1) + 1

@@ -100,7 +100,7 @@ class AnsweringFormat(TaskFormat):
         answer = " ".join(tokens[feature["start_positions"] : feature["end_positions"] + 1])
         return tokens, "no answer in this window" if feature["is_impossible"] else answer
 
-    def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, object]]) -> dict[str, float]:
         predicted = [
             {"id": str(index), "prediction_text": row["best_span"], "no_answer_probability": row["no_answer_score"]}
             for index, row in enumerate(predictions)

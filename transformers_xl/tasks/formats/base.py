@@ -43,7 +43,7 @@ class TaskFormat:
     def decode(self, example: Example, features: Sequence[Feature], outputs: Sequence[Outputs]) -> Prediction:
         raise NotImplementedError
 
-    def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, object]]) -> dict[str, Any]:
         raise NotImplementedError
 
     def blank(self, example: Example) -> Prediction | None:

@@ -35,7 +35,7 @@ class _TextFormat(TaskFormat):
             None if has_text else self._nothing() | ({"scores": dict.fromkeys(self.names)} if self.all_scores else {})
         )
 
-    def _target(self, labels: Any) -> Any:
+    def _target(self, labels: Any) -> object:
         return labels
 
     def _nothing(self) -> Prediction:
@@ -103,7 +103,7 @@ class RegressionFormat(_TextFormat):
         mean, spread = self.scale
         return {"label": mean + spread * float(outputs[0]["logits"][0])}
 
-    def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, object]]) -> dict[str, Any]:
         predicted, true = [row["label"] for row in predictions], [example["labels"] for example in examples]
         return dict(GlueMetric(self.task.name).compute(predictions=predicted, references=true))
 
