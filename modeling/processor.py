@@ -1,6 +1,8 @@
 """All that depends on the processor. Each function here falls back to the plain PyTorch call."""
 
 import math
+import mmap
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -20,10 +22,14 @@ LARGE_WEIGHT = 2**17
 """Below this many weights, the overhead of a special product outweighs its gain."""
 FEW_ROWS = 16
 """Up to this many rows of inputs, a product only waits for memory."""
+STRIPS, WIDE_INPUT = 64, 512
+"""From this width on, MKL reads a strip of weights faster as the right operand than as the left."""
 
 CPU_BLOCK_SCORES, GPU_BLOCK_SCORES = 2**21, 2**27
 """Scores per block of queries: few enough for a CPU's last cache, and enough to fill a GPU."""
 MIN_BLOCK, CPU_BLOCK = 32, 128
+DECODING_QUERIES, MANY_KEY_ENTRIES = 2, 2**18
+LARGE_BUFFER_BYTES = 2**22
 DROPOUT_LEVELS = 2**16
 
 
@@ -45,9 +51,30 @@ def _even_size(total: int, size: int) -> int:
     return max(1, -(-total // max(1, round(total / size))))
 
 
+def prefers_fused_attention(queries: Tensor, keys: Tensor, dropout: float) -> bool:
+    """Whether PyTorch's attention kernel beats two products and a softmax, for [B, H, Q, D] and [B, H, K, D]."""
+    if not queries.is_cpu:
+        return True
+    if dropout or torch.is_grad_enabled():  # It cannot differentiate its mask here, and its fallback has slow dropout.
+        return False
+    # A decoding step only waits for a long memory's keys, which the products read faster on AMD.
+    return not _IS_AMD or is_tracing() or queries.shape[2] > DECODING_QUERIES or keys.numel() < MANY_KEY_ENTRIES
+
+
 def laid_out_to_be_kept(position_keys: Tensor) -> Tensor:
     """[G, H, R, D] in the layout that a single query reads fastest, which on a CPU has the distances innermost."""
     return position_keys.mT.contiguous().mT if position_keys.is_cpu else position_keys.contiguous()
+
+
+def empty_to_be_kept(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`like.new_empty(shape)`. On Linux a large one has its own pages, since malloc would keep them after it."""
+    size = math.prod(shape) * like.element_size()
+    if size < LARGE_BUFFER_BYTES or not (_is_plain_cpu_tensor(like) and hasattr(mmap, "MADV_HUGEPAGE")):
+        return like.new_empty(shape)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # A kernel may lack huge pages, which only make the first write faster.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 
 def project(layer: nn.Module, inputs: Tensor, part: slice | None = None) -> Tensor:
@@ -143,14 +170,15 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 
 def _linear_of_few_rows(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Both libraries would first copy the weights into their own layout. Here each thread reads its part in place."""
+    """Both libraries would first copy the weights into their own layout. Here threads read strips of them in place."""
     outputs, width = weight.shape
-    parts = math.gcd(outputs, torch.get_num_threads())
-    weights, columns = weight.view(parts, -1, width), inputs.reshape(-1, width).T.expand(parts, -1, -1)
-    products = torch.bmm(weights, columns) if bias is None else torch.baddbmm(bias.view(parts, -1, 1), weights, columns)
+    count = math.gcd(outputs, STRIPS)
+    strips, rows = weight.view(count, -1, width), inputs.reshape(-1, width).expand(count, -1, -1)
+    products = torch.bmm(rows, strips.mT).mT if width >= WIDE_INPUT else torch.bmm(strips, rows.mT)
     if inputs.numel() > width:
-        products = products.view(outputs, -1).T.contiguous()
-    return products.view(*inputs.shape[:-1], outputs)
+        products = products.permute(2, 0, 1).contiguous()
+    products = products.view(*inputs.shape[:-1], outputs)
+    return products if bias is None else products.add_(bias)
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ..processor import block_shape, drop
+from ..processor import block_shape, drop, prefers_fused_attention
 from ..tracing import is_tracing
 from .masks import Mask
 from .positions import shift_to_keys
@@ -64,8 +64,7 @@ def _attend(queries: Tensor, keys: Keys, mask: Mask, block: _Block, dropout: flo
     content_keys, values = _narrow(keys.content, *block.keys), _narrow(keys.values, *block.keys)
     shifted = _position_scores(biased(queries, keys.position_bias), keys, mask, block)
 
-    # The fused kernel cannot differentiate its mask on a CPU, and its fallback there has slow dropout.
-    fused = not queries.is_cpu or keys.zero_state is not None or not (dropout or torch.is_grad_enabled())
+    fused = keys.zero_state is not None or prefers_fused_attention(queries, content_keys, dropout)
     scores = shifted if fused else (content_queries @ content_keys.mT).add_(shifted)
     # The shifted scores are a view. Autograd would answer an edit of it with a copy of its whole base, and it starts
     # Q - 1 elements into its storage, where CUDA's kernels need a multiple of 16 bytes.

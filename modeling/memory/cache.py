@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.positions import Positions
-from ..processor import is_bare_linear
+from ..processor import empty_to_be_kept, is_bare_linear
 from ..tracing import has_values
 
 ROUNDING_STEPS = 32
@@ -65,7 +65,7 @@ class Room:
     def __init__(self, like: Sequence[Tensor], capacity: int, start: int) -> None:
         with torch.inference_mode(False):  # An inference tensor has no version, and is read-only elsewhere.
             self.buffers = [
-                part.new_empty(*part.shape[:dim], capacity, *part.shape[dim + 1 :])
+                empty_to_be_kept(part, (*part.shape[:dim], capacity, *part.shape[dim + 1 :]))
                 for part, dim in zip(like, SLOT_DIMS, strict=True)
             ]
             # Writes through these count as no edit: neither autograd nor `Cache.version` need know of them.

@@ -72,7 +72,9 @@ class LayerMemory:
 
             def make() -> Tensor:
                 keys = split_heads(project(position_net, positions.encodings(new.states)), n_head, mask)
-                return laid_out_to_be_kept(keys) if new.cache and mask.causal else keys.contiguous()
+                return (
+                    laid_out_to_be_kept(keys) if new.cache and (mask.causal or mask.memory_len) else keys.contiguous()
+                )
 
             new.position_keys = (
                 make()

@@ -1,5 +1,8 @@
 """The processor's short cuts against the plain calls."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from helpers import close, tiny, tokens
@@ -45,9 +48,11 @@ def test_onednn_products_equal_the_plain_ones(cls, monkeypatch):
 
 @needs_onednn
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("outputs", [48, 50])
+@pytest.mark.parametrize("wide", [10, 11])
+@pytest.mark.parametrize("outputs", [47, 50, 192])
 @pytest.mark.parametrize("rows", [(), (0,), (1, 1), (2, 3), (16,), (3, 7)])
-def test_a_product_of_any_shape_equals_the_plain_one(rows, outputs, backward, monkeypatch):
+def test_a_product_of_any_shape_equals_the_plain_one(rows, outputs, wide, backward, monkeypatch):
+    monkeypatch.setattr(processor, "WIDE_INPUT", wide)
     for name, value in {"ONEDNN_FORWARD": True, "ONEDNN_BACKWARD": backward, "LARGE_WEIGHT": 0}.items():
         monkeypatch.setattr(processor, name, value)
     layer, inputs = torch.nn.Linear(10, outputs), torch.randn(*rows, 20, requires_grad=True)
@@ -82,3 +87,45 @@ def test_a_block_is_never_empty_or_larger_than_its_input(shape, training):
     with torch.set_grad_enabled(training):
         block = processor.block_shape(torch.zeros(()).expand(batch, heads, query_len, 64), key_len)
     assert 1 <= block[0] <= heads and 1 <= block[1] <= query_len
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
+@pytest.mark.parametrize("padded", [False, True])
+def test_decoding_by_plain_products_equals_the_fused_kernel(cls, padded, monkeypatch):
+    model, ids = tiny(cls), tokens(2, 9)
+    mask = torch.arange(9) >= torch.tensor([[0], [3 * padded]])
+
+    def results(is_amd):
+        monkeypatch.setattr(processor, "_IS_AMD", is_amd)
+        options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        with torch.profiler.profile() as profile:
+            logits = model.generate(ids, attention_mask=mask.long(), eos_token_id=-1, **options).logits
+        return logits, sum(event.name == "aten::scaled_dot_product_attention" for event in profile.events())
+
+    monkeypatch.setattr(processor, "MANY_KEY_ENTRIES", 0)
+    (by_products, few_calls), (fused, calls) = results(True), results(False)
+    assert few_calls < calls
+    close(by_products, fused)
+
+
+@pytest.mark.skipif(not hasattr(processor.mmap, "MADV_HUGEPAGE"), reason="only Linux maps its buffers")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_memory_on_its_own_pages_is_like_any_other(dtype, mode, monkeypatch, tmp_path):
+    model, ids = tiny(xl.TransfoXLLMHeadModel).to(dtype), tokens(2, 80)
+
+    def results(threshold):
+        monkeypatch.setattr(processor, "LARGE_BUFFER_BYTES", threshold)
+        mems = None
+        with mode():
+            for segment in ids.split(8, dim=1):
+                mems = model(segment, mems=mems).mems
+        assert mems[0].untyped_storage().resizable() == (threshold > 1)
+        mems.save(tmp_path / "mems")
+        copies = copy.deepcopy(mems), pickle.loads(pickle.dumps(mems)), xl.Memory.load(tmp_path / "mems")
+        with mode():
+            logits = [model(ids[:, :3], mems=each).logits for each in (*copies, mems)]
+            mems[0].share_memory_().mul_(2)
+            return logits, model(ids[:, :3], mems=mems).logits
+
+    close(results(1), results(2**40))
