@@ -12,9 +12,10 @@ demo: $(VENV)/base-installed
 test: $(VENV)/test-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
-# The models, the tokenizers and the stored files, without the tests that start other processes.
+# The models, the tokenizers and the stored files, without the slowest tests.
 quick: $(VENV)/test-installed
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not subprocess" tests/modeling tests/tokenization tests/stored $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not subprocess" tests/modeling tests/tokenization tests/stored \
+		-k "not (test_long_documents or test_cuda_rules or test_building_on)" $(ARGS)
 
 lint: $(VENV)/test-installed
 	$(BIN)/ruff check .

@@ -69,7 +69,9 @@ def generate_text(
         options["streamer"] = _Streamer(tokenizer)
     set_seed(seed)
     ids = torch.tensor([warm_up_ids + prompt_ids], device=loaded.device)
-    output = loaded.generate(ids, attention_mask=torch.ones_like(ids), repetition_penalty=repetition_penalty, **options)
+    options |= {"attention_mask": torch.ones_like(ids), "repetition_penalty": repetition_penalty}
+    with torch.inference_mode():
+        output = loaded.generate(ids, **options)
     added = continuation(tokenizer, output[0].tolist(), ids.shape[1])
     return {"text": prompt + added, "continuation": added, "tokens": output.shape[1] - ids.shape[1]}
 
