@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -13,26 +14,29 @@ FLASH = "aten::_scaled_dot_product_flash_attention_for_cpu"
 PART_OF = dict.fromkeys(("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise"), "Dense")
 PART_OF |= {"aten::bmm": "Attention", "aten::baddbmm": "Attention", FLASH: "Attention"}
 PART_OF |= {"aten::random_": "Dropout draws", "aten::_fused_adamw_": "Optimizer"}
-FEW_ROWS = 16
-"""A batched product with at most this many columns is a dense layer, turned round; no workload has so few keys."""
+IN_STRIPS = "dense layer in strips"
 
 
 def profile(run: Callable[[], Any], repeats: int) -> dict[str, Any]:
     """The share of each part, and the products' operations and bytes for one of the run's `repeats`."""
-    with torch.profiler.profile(record_shapes=True) as profiler:
+    from transformers_xl.modeling import processor  # noqa: PLC0415 - the peers' environments lack it
+
+    # By its shapes alone, this batched product cannot be told from one of attention.
+    marked = torch.profiler.record_function(IN_STRIPS)(processor._linear_of_few_rows)
+    with patch.object(processor, "_linear_of_few_rows", marked), torch.profiler.profile(record_shapes=True) as profiler:
         started = time.perf_counter()
         run()
         total = time.perf_counter() - started
     seconds: Counter[str] = Counter()
     operations = read = 0
-    for event in profiler.key_averages(group_by_input_shape=True):
-        part = PART_OF.get(event.key)
+    for event in profiler.events():
+        part = PART_OF.get(event.name)
         if part in ("Dense", "Attention"):
-            rows, right = _operands(event.key, event.input_shapes)
-            if "bmm" in event.key and (columns := event.input_shapes[1 + ("add" in event.key)][-1]) <= FEW_ROWS:
-                part, rows, right = "Dense", columns, math.prod(event.input_shapes["add" in event.key])
-            operations += event.count * 2 * rows * right
-            read += event.count * 4 * right
+            rows, entries = _operands(event.name, event.input_shapes)
+            operations += 2 * rows * entries
+            if event.cpu_parent and event.cpu_parent.name == IN_STRIPS:  # The weights may be either operand.
+                part, entries = "Dense", max(map(math.prod, event.input_shapes))
+            read += 4 * entries
         if part:
             seconds[part] += event.self_cpu_time_total / 1e6
     seconds["Other"] = total - seconds.total()
