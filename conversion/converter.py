@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
-from ..hub.cards import model_card
+from ..hub.cards import CARD, model_card
 from . import transfo_xl_pytorch, transfo_xl_tensorflow, xlnet_tensorflow
 from .checkpoint import Checkpoint, ConversionError, Converted, Settings
 from .sources import Source, open_source
@@ -99,7 +99,7 @@ def convert(
         origin = f"Converted from {ORIGINS[found.kind]}."
         assumed = {f"{name} (assumed)": value for name, value in settings.assumed.items()}
         card = model_card(config, str(dest), origin, settings=assumed, has_tokenizer=tokenizer is not None)
-        card.save(folder / "README.md")
+        card.save(folder / CARD)
     return {
         "source": ORIGINS[found.kind],
         "architecture": config.architectures[0],

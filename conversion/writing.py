@@ -10,21 +10,9 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from ..hub.cards import CARD, cards_in
+from ..hub.model_files import TOKENIZER_FILES, VOCABULARIES, free_name, model_files, superseded
 from .checkpoint import ConversionError, Converted
-
-MODEL_FILES = (
-    "*config.json",
-    "*.safetensors",
-    "*.safetensors.index.json",
-    "pytorch_model*",
-    "tokenizer.json",
-    "spiece.model",
-    "vocab.pkl",
-    "vocab.bin",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "README.md",
-)
 
 
 def checked_weights(converted: Converted) -> dict[str, Tensor]:
@@ -51,6 +39,8 @@ def check_destination(source: Path, dest: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{dest} exists and is not a folder.")
     if source.resolve().is_relative_to(dest.resolve()):
         raise FileExistsError(f"{dest} holds the source itself. Choose another folder.")
+    if (dest / "adapter_config.json").exists():
+        raise FileExistsError(f"{dest} holds an adapter, which would hide a model saved there. Choose another folder.")
     if dest.is_dir() and any(dest.iterdir()) and not overwrite:
         raise FileExistsError(f"{dest} exists and is not empty. Pass --overwrite to replace the model in it.")
 
@@ -67,10 +57,17 @@ def staged(dest: Path) -> Iterator[Path]:
         if not dest.exists():
             new.rename(dest)
             return
+        old, cards = model_files(dest), cards_in(dest)
+        stale = set(superseded(old, model_files(new)))
+        if "config.json" not in old:  # Then a file with the name of some weights is the user's.
+            stale &= set(TOKENIZER_FILES)
+        elif not (new / "tokenizer.json").exists():  # The old model's tokenizer would not fit the new one.
+            stale |= set(old) & {*TOKENIZER_FILES, *VOCABULARIES}
+        (new / CARD).rename(new / free_name(CARD, dest, [card.name for card in cards]))
         # The config goes first and comes last, so that the folder never passes for a model while it is a mixture.
-        for old in sorted(dest.iterdir(), key=lambda path: path.name != "config.json"):
-            if old.is_file() and any(map(old.match, MODEL_FILES)):
-                old.unlink()
+        (dest / "config.json").unlink(missing_ok=True)
+        for name in stale:
+            (dest / name).unlink(missing_ok=True)
         for file in sorted(new.iterdir(), key=lambda path: path.name == "config.json"):
             shutil.move(file, dest / file.name)
 

@@ -7,15 +7,22 @@ from typing import Any
 from huggingface_hub import HfApi
 
 
-def open_repository(repo_id: str, private: bool | None, token: str | bool | None) -> str:
-    """Create a repository if it is missing, and return its full id. A public one is refused if `private` is set."""
+def open_repository(
+    repo_id: str, private: bool | None, token: str | bool | None, private_by_default: bool = False
+) -> tuple[str, bool]:
+    """Create a repository if it is missing. Returns its full id, and whether it is private.
+
+    A public one is refused if `private` is true. With None, a new one is private only if `private_by_default` is set.
+    """
     api = HfApi(token=token)
-    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-    if private and api.model_info(repo_id).private is False:
+    create_private = True if private is None and private_by_default else private
+    repo_id = api.create_repo(repo_id, private=create_private, exist_ok=True).repo_id
+    is_private = bool(api.model_info(repo_id).private)
+    if private and not is_private:
         raise PermissionError(
             f"{repo_id} exists and is public, so nothing was pushed. Make it private, or choose another name."
         )
-    return repo_id
+    return repo_id, is_private
 
 
 class PrivatePushes:

@@ -6,22 +6,13 @@ import each other by plain names at their top level, and no name means two thing
 
 import ast
 import builtins
-import hashlib
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from transformers.dynamic_module_utils import get_relative_import_files
-
 GENERATED_MARK = "# Generated from the transformers-xl package (Apache-2.0). Saving here again replaces this file.\n"
 IS_REMOTE_CODE = not __name__.startswith("transformers_xl.")
-_COPIES_OF_0_1_0 = {
-    "modeling_transfo_xl": ("heads_transfo_xl.py", "8828416b157c8aa6"),
-    "tokenization_transfo_xl": ("tokenization_transfo_xl.py", "7ada5bcc8833e009"),
-}
-"""That release saved each module as a file. These are the one that imports the others, and a digest of them all."""
 
 
 def is_shipped(cls: type) -> bool:
@@ -32,20 +23,11 @@ def is_shipped(cls: type) -> bool:
 def save_code(entry: Path, folder: Path, name: str) -> Path:
     """Write the joined source of `entry` to `name`.py, or to a numbered name if a user's own file has that one."""
     folder.mkdir(parents=True, exist_ok=True)
-    _remove_unedited_copies(folder, *_COPIES_OF_0_1_0[name])
     names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
     files, mark = (folder / f"{stem}.py" for stem in names), GENERATED_MARK.strip().encode()
     file = next(file for file in files if not file.exists() or file.read_bytes().startswith(mark))
     file.write_text(joined_source(entry), encoding="utf-8")
     return file
-
-
-def _remove_unedited_copies(folder: Path, entry: str, digest: str) -> None:
-    with suppress(FileNotFoundError, UnicodeDecodeError):  # Then they are not that release's files.
-        files = sorted({folder / entry, *map(Path, get_relative_import_files(folder / entry))})
-        if hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest().startswith(digest):
-            for file in files:
-                file.unlink()
 
 
 @cache

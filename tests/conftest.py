@@ -6,7 +6,11 @@ os.environ.update(HF_EVALUATE_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", TOKENI
 import datasets
 import pytest
 import torch
+from helpers import ROOT
+from huggingface_hub import HfApi
+from loopback_hub import loopback_hub
 from replicas import REPLICAS
+from short_runs import write_data
 
 import transformers_xl  # noqa: F401
 
@@ -31,6 +35,29 @@ def private_datasets_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """A Hub on loopback, which this process's clients use."""
+    with loopback_hub() as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.endpoint)
+        files = server.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
+        monkeypatch.setattr("transformers.utils.hub._hf_api", HfApi(), raising=False)
+        monkeypatch.setenv("HF_TOKEN", "dummy")
+        yield server
+
+
+@pytest.fixture
+def in_a_folder_with_data(tmp_path, monkeypatch):
+    """The current folder has the data of `short_runs`."""
+    monkeypatch.chdir(tmp_path)
+    for folder in ("tests", "tests/modeling"):  # For the scripts that the tests launch.
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / folder), prepend=os.pathsep)
+    monkeypatch.setattr("gc.collect", lambda *_: 0)  # Trainer's call takes longer than one of these runs.
+    write_data(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -59,6 +59,9 @@ class Handler(BaseHTTPRequestHandler):
         for item in map(json.loads, body.splitlines()):
             if item["key"] == "file":
                 hub.repositories[name][item["value"]["path"]] = base64.b64decode(item["value"]["content"])
+            elif item["key"] == "deletedFile":
+                del hub.repositories[name][item["value"]["path"]]
+        hub.commits.append((name, dict(hub.repositories[name])))
         commit = commit_of(hub.repositories[name])
         return self.reply({"commitUrl": f"{hub.endpoint}/{name}/commit/{commit}", "commitOid": commit})
 
@@ -92,6 +95,7 @@ def loopback_hub():
     """Repositories whose names end in `refused` or `interrupted` fail to commit."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.repositories, hub.private, hub.endpoint = {}, set(), f"http://127.0.0.1:{hub.server_port}"
+        hub.commits = []
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield hub

@@ -1,6 +1,7 @@
 """What both tokenizers share. Their overrides of transformers' private methods are here, each with its reason."""
 
 import json
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ from .batch_encoder import BatchEncoder
 
 NO_LENGTH_LIMIT = 2**20
 """The `model_max_length` that stands for "no limit". transformers' 1e30 overflows wherever a caller passes it on."""
+_ENCODING = threading.RLock()
+"""Each call stores its truncation and padding in the backend, where another thread's call would replace them."""
 
 
 class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
@@ -82,11 +85,15 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
 
     def _encode_plus(self, *args: Any, **kwargs: Any) -> BatchEncoding:
         """Overridden because there is no hook between segmenting and truncating: a twin gets a stand-in backend."""
+        for name in ("add_eos", "add_double_eos"):
+            if kwargs.get(name):
+                raise TypeError(f"The tokenizer has no option {name!r}. Write the end token into the text instead.")
         keeps_overflow = bool(kwargs.get("return_overflowing_tokens"))
         encoder = self.encoder_class(self._tokenizer, lambda: self._plain_backend, keeps_overflow)
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _tokenizer=encoder)
-        return super(RecurrentTokenizer, twin)._encode_plus(*args, **kwargs)
+        with _ENCODING:
+            return super(RecurrentTokenizer, twin)._encode_plus(*args, **kwargs)
 
 
 def _is_unlimited(length: float) -> bool:

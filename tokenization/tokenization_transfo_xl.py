@@ -1,23 +1,28 @@
 """Transformer-XL's word, character and byte tokenizers."""
 
+import inspect
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import BatchEncoding
+from transformers.tokenization_utils_tokenizers import TokenizersBackend
 
 from ..modeling.remote_code import is_shipped, save_code
 from .base import RecurrentTokenizer
 from .counting import BYTE_SYMBOLS, count_bytes, count_characters, count_words
 from .pickled_vocabulary import misread_as_latin_1, read_vocabulary
+from .unknown_tokens import pack_hashes, symbol_hash, unpack_hashes
 from .word_rules import join_words, word_normalizer, word_splitter
 
 UNITS = ("word", "char", "byte")
 VERSION_4_OPTIONS = ("delimiter", "language", "max_size", "min_freq", "never_split", "special", "vocab_file")
 """They only said how its vocabulary was built."""
+_CALL_OPTIONS = frozenset(inspect.signature(TokenizersBackend._encode_plus).parameters) | {"add_eos", "add_double_eos"}
 _ASCII_WORD = re.compile(r"[^ \t\n\r\v\f]+")
 
 
@@ -142,8 +147,11 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             specials, counts, corpus_split = ["<unk>"], count_characters(lines), "whitespace"
         else:
             specials, counts, corpus_split, vocab_size = [], count_bytes(lines), "whitespace", None
-        vocab = [*specials, *(symbol for symbol, _ in counts.most_common() if symbol not in specials)][:vocab_size]
-        tokenizer = cls(vocab, unit, lower_case, corpus_split)
+        vocab = [*specials, *(symbol for symbol, _ in counts.most_common() if symbol not in specials)]
+        cut: dict[str, Any] = {}
+        if vocab_size and vocab_size < len(vocab):
+            cut["cut_symbols"] = pack_hashes(vocab[vocab_size:])
+        tokenizer = cls(vocab[:vocab_size], unit, lower_case, corpus_split, **cut)
         if unit == "word" and corpus_split == "whitespace":
             tokenizer.protect_vocabulary()
         return tokenizer
@@ -179,6 +187,22 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             return rows
         first, last = ([] if token is None else [token] for token in (self.bos_token_id, self.eos_token_id))
         return [[*first, *row, *last] for row in rows]
+
+    def count_cut_symbols(self, text: str) -> int:
+        """How many symbols of a text `from_text` saw, but left out to keep to its `vocab_size`.
+
+        Args:
+            text: A line of a corpus, or running text.
+        """
+        if not self._cut_hashes:
+            return 0
+        text = text.lower() if self.lower_case else text
+        symbols = self.tokenize(text) if self.corpus_split == "rules" else self._corpus_symbols(text, False)
+        return sum(symbol not in self._ids and symbol_hash(symbol) in self._cut_hashes for symbol in symbols)
+
+    @cached_property
+    def _cut_hashes(self) -> frozenset[int]:
+        return unpack_hashes(self.init_kwargs.get("cut_symbols", ""))
 
     def is_spelled_out(self, lines: Sequence[str]) -> bool:
         """Whether lines are enwik8 or text8 as the authors' scripts write them, and not the text itself.
@@ -266,6 +290,9 @@ class TransfoXLTokenizer(RecurrentTokenizer):
 
     def _encode_plus(self, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> BatchEncoding:
         """Overridden because the backend's bare `Exception` does not name the symbol that a vocabulary lacks."""
+        for name, value in kwargs.items():  # transformers would ignore a misspelt option.
+            if value and name not in _CALL_OPTIONS:
+                raise TypeError(f"TransfoXLTokenizer has no option {name!r}.")
         try:
             return super()._encode_plus(text, text_pair, *args, **kwargs)
         except Exception as error:

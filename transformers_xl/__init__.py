@@ -7,7 +7,6 @@ from .inference.exporting import export, export_onnx
 from .inference.infilling import fill_blanks
 from .inference.quantization import quantize
 from .inference.scoring import score
-from .integrations.moved_modules import register_moved_modules
 from .integrations.registration import register, restore_stock_xlnet
 from .modeling.memory import Memory
 from .modeling.transfo_xl.config import TransfoXLConfig
@@ -27,7 +26,7 @@ from .modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestion
 from .tokenization.tokenization_transfo_xl import TransfoXLTokenizer
 from .tokenization.tokenization_xlnet import XLNetTokenizer, XLNetTokenizerFast
 
-# These bring in datasets, evaluate and Trainer, which take seconds to import, so they load on first use.
+# These bring in evaluate and the jobs, which take time to import, so they load on first use.
 _ON_FIRST_USE = {
     "conversion.converter": ["convert"],
     "language.corpus": ["Corpus"],
@@ -115,4 +114,3 @@ def __getattr__(name: str) -> Any:
 
 
 register()
-register_moved_modules()

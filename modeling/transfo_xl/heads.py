@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..checks import IGNORE_INDEX, check_ids, check_shape, check_tokens, padding_mask
 from ..heads.arguments import head_of
@@ -14,6 +15,7 @@ from ..heads.long_documents import classify_in_segments, needs_segments, refuse_
 from ..heads.losses import classification_loss, mean_loss, only_where, token_loss
 from ..outputs import LanguageModelOutput, LogitsOutput
 from ..padding import last_token
+from ..remote_code import IS_REMOTE_CODE
 from .adaptive import AdaptiveSoftmax
 from .config import TransfoXLConfig
 from .model import TransfoXLModel
@@ -36,6 +38,8 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         self.transformer = TransfoXLModel(config)
         self.crit = AdaptiveSoftmax(config)
         self.loss_type = "ForCausalLM"  # Trainer then leaves each row's first label out of its count.
+        if IS_REMOTE_CODE:  # Trainer's label smoothing shifts labels only for the names in this table.
+            MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(config.model_type, type(self).__name__)
         self._tied_weights_keys = self._ties()
         self.post_init()
 

@@ -1,5 +1,6 @@
 """XLNet's language-model head."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, cast
@@ -7,16 +8,18 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..checks import IGNORE_INDEX, padding_mask
+from ..checks import padding_mask
 from ..heads.arguments import head_of
 from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.losses import label_losses, mean_loss, only_where
 from ..outputs import LanguageModelOutput
 from ..processor import project
-from ..tracing import has_values, is_tracing
+from ..tracing import is_tracing
 from .config import XLNetConfig
+from .label_leaks import LEAK_MESSAGE, content_stream_leaks, query_stream_leaks, refuse_leak, visible_positions
 from .model import XLNetModel
 from .pretrained import XLNetPreTrainedModel
+from .streams import positions_to_predict
 
 
 class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
@@ -39,8 +42,9 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
         self.post_init()
 
     def get_output_embeddings(self) -> nn.Module:
-        if self.training and "forward" in vars(self) and self.config.attn_type == "bi":
-            _warn_of_leak()  # A trainer such as TRL's has replaced `forward`, and is computing a causal loss itself.
+        is_replaced = self.training and "forward" in vars(self) and self.config.attn_type == "bi"
+        if is_replaced and sys._getframe(1).f_code.co_name.endswith("forward"):
+            raise ValueError(LEAK_MESSAGE)  # A trainer such as TRL's has replaced `forward` with its own causal loss.
         return self.lm_loss
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
@@ -80,7 +84,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
         """Predict the targets, or without any, each position from its content stream.
 
         Args:
-            labels: [B, P] the targets' tokens, unshifted, or -100.
+            labels: [B, P] the targets' tokens, unshifted, or -100. Labels that the model can see are refused.
             logits_to_keep: Return the logits of only this many last positions, or of the given ones.
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
         """
@@ -90,42 +94,38 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
         options = {"use_cache": use_cache, "mem_len": mem_len, "reuse_len": reuse_len, "bi_data": bi_data}
         base = self.transformer(*text, *switches, return_dict=True, **targets, **options, resets=resets)
         logits = project(self.lm_loss, keep_positions(base.last_hidden_state, logits_to_keep))
-        sees_ahead = self.config.attn_type == "bi" and perm_mask is None
         if labels is None:
-            if self.training and sees_ahead and target_positions is None and logits.requires_grad:
-                _warn_of_leak()  # The caller computes the loss.
+            has_no_order = self.config.attn_type == "bi" and perm_mask is None and target_positions is None
+            if self.training and has_no_order and logits.requires_grad and not is_tracing():
+                # The caller computes the loss, and we cannot tell a masked-LM loss from a causal one.
+                warnings.warn(f"Unless your targets are masked out of the input, {LEAK_MESSAGE}", stacklevel=2)
             return LanguageModelOutput(logits=logits, **base.extras())
-        batch, length = cast(Tensor, inputs_embeds if input_ids is None else input_ids).shape[:2]
-        if target_mapping is not None:
-            leaks = perm_mask is None
-            labels = only_where(target_mapping.bool().any(dim=-1), labels)
-        elif target_positions is not None:
-            leaks = perm_mask is None and has_values(target_positions) and bool((target_positions < length).any())
-            labels = only_where(target_positions >= 0, labels)
-        else:
-            leaks = (input_q is None or perm_mask is None) and _copies_input(labels, input_ids)
-            leaks = leaks or (sees_ahead and _copies_input(labels, input_ids, shift=1))
-            labels = only_where(padding_mask(attention_mask, input_mask, batch, length), labels)
-        if leaks:
-            _warn_of_leak()
+        tokens = cast(Tensor, inputs_embeds if input_ids is None else input_ids)
+        batch, length = tokens.shape[:2]
+        real = padding_mask(attention_mask, input_mask, batch, length)
+        positions = positions_to_predict(target_mapping, target_positions, batch, length)
+        labels = only_where(real if positions is None else positions >= 0, labels)
         losses = label_losses(logits, labels)
+        if input_ids is not None and (positions is not None or labels.shape == input_ids.shape):
+            self._refuse_visible_labels(input_ids, labels, real, perm_mask, positions, input_q is not None)
         loss = mean_loss(losses, labels, num_items_in_batch)
         return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **base.extras())
 
-
-def _warn_of_leak() -> None:
-    if not is_tracing():
-        warnings.warn(
-            "XLNet can see the tokens that it is asked to predict, so this loss means nothing unless they were masked "
-            "out. Pass a perm_mask and a target_mapping for a factorization order, as PermutationCollator does.",
-            stacklevel=3,
-        )
-
-
-def _copies_input(labels: Tensor, input_ids: Tensor | None, shift: int = 0) -> bool:
-    """Whether each label that counts is the input token `shift` positions later."""
-    if input_ids is None or not has_values(labels) or labels.shape != input_ids.shape:
-        return False
-    labels, later = labels[:, : labels.shape[1] - shift], input_ids[:, shift:].to(labels.device)
-    counted = labels != IGNORE_INDEX
-    return bool(counted.any() and (labels == later)[counted].all())
+    def _refuse_visible_labels(
+        self,
+        input_ids: Tensor,
+        labels: Tensor,
+        attention_mask: Tensor | None,
+        perm_mask: Tensor | None,
+        targets: Tensor | None,
+        queries_everywhere: bool,
+    ) -> None:
+        device = input_ids.device
+        mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.to(device)
+        visible, labels = visible_positions(mask, perm_mask, self.config.attn_type == "uni"), labels.to(device)
+        if targets is None and queries_everywhere:
+            targets = torch.arange(input_ids.shape[1], device=device).expand_as(input_ids)
+        if targets is None:
+            refuse_leak(content_stream_leaks(input_ids, labels, mask, visible))
+        elif targets.shape == labels.shape:
+            refuse_leak(query_stream_leaks(input_ids, labels, targets.to(device), visible, self.config.n_layer))

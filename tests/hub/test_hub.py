@@ -26,14 +26,15 @@ def run(*words):
 
 common = ["--train-file", "text.txt", "--max-steps", "2", "--per-device-train-batch-size", "2", "--push-to-hub"]
 results = [
-    run("train", "--preset", "transfo-xl-tiny", "--validation-file", "text.txt", "--output-dir", "transfo-xl", *common),
+    run("train", "--preset", "transfo-xl-tiny", "--validation-file", "valid.txt", "--output-dir", "transfo-xl",
+        *common),
     run("pretrain", "--preset", "xlnet-tiny", "--output-dir", "xlnet", "--hub-model-id", "user/refused", *common),
     run("push", "xlnet", "user/interrupted"),
     run("push", "xlnet", "user/xlnet"),
     run("finetune", "--model", "user/xlnet", "--task", "classification", "--output-dir", "classifier", *common[2:],
-        "--train-file", "rows.csv", "--validation-file", "rows.csv"),
+        "--train-file", "rows.csv", "--validation-file", "valid.csv"),
     run("convert", sys.argv[1], "converted", "--push-to-hub"),
-    run("train", "--preset", "transfo-xl-tiny", "--output-dir", "secret", "--hub-model-id", "user/interrupted",
+    run("train", "--preset", "transfo-xl-tiny", "--output-dir", "secret", "--hub-model-id", "user/open",
         "--hub-private-repo", "true", *common),
 ]
 model, tokenizer = hf.AutoModelForCausalLM.from_pretrained("transfo-xl"), hf.AutoTokenizer.from_pretrained("transfo-xl")
@@ -75,8 +76,11 @@ torch.save(results, "logits.pt")
 
 def test_push_then_load_without_the_package(tmp_path):
     (tmp_path / "text.txt").write_text(story(200))
-    (tmp_path / "rows.csv").write_text("text,label\ncoal,<b>dark</b>\nflour,light|```\n")
+    (tmp_path / "valid.txt").write_text(story(200, seed=1))
+    for name in ("rows.csv", "valid.csv"):
+        (tmp_path / name).write_text("text,label\ncoal,<b>dark</b>\nflour,light|```\n")
     with loopback_hub() as hub:
+        hub.repositories["user/open"] = {}
         client = {
             "HF_ENDPOINT": hub.endpoint,
             "HF_TOKEN": "dummy",

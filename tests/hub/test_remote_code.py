@@ -2,11 +2,10 @@
 
 import importlib.util
 import json
-import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, TRANSFO_XL, close, tiny, tokens
+from helpers import TRANSFO_XL, close, tiny, tokens
 
 import transformers_xl as xl
 from transformers_xl.modeling.remote_code import joined_source
@@ -52,23 +51,6 @@ def test_a_user_s_files_are_never_overwritten(tmp_path):
     assert all((tmp_path / name).read_text() == "mine = True" for name in own)
     assert code_in(tmp_path) == {*own, "modeling_transfo_xl_2.py"}
     assert auto_map(tmp_path)["AutoModel"] == "modeling_transfo_xl_2.TransfoXLModel"
-
-
-@pytest.mark.parametrize("edited", [False, True])
-def test_saving_over_a_folder_of_the_first_release_removes_its_unedited_code(edited, tmp_path):
-    archive = subprocess.run(["git", "archive", "68f280e", "modeling", "tokenization"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    subprocess.run(["tar", "x", "--strip-components=1"], input=archive.stdout, cwd=tmp_path, check=True)
-    if edited:
-        (tmp_path / "layers.py").write_text((tmp_path / "layers.py").read_text() + "mine = True\n")
-    before = code_in(tmp_path)
-    tiny(xl.TransfoXLModel, auto_map={"AutoModel": "heads_transfo_xl.TransfoXLModel"}).save_pretrained(tmp_path)
-    assert len(before - code_in(tmp_path)) == (0 if edited else 28)
-    assert auto_map(tmp_path)["AutoModel"] == f"modeling_transfo_xl{'_2' * edited}.TransfoXLModel"
-    before = code_in(tmp_path)
-    xl.TransfoXLTokenizer.from_text(["a b"]).save_pretrained(tmp_path)
-    assert "tokenization_transfo_xl.py" in code_in(tmp_path) and len(before - code_in(tmp_path)) == 4
 
 
 def test_a_subclass_ships_its_own_code(tmp_path, monkeypatch):

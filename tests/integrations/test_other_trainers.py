@@ -54,7 +54,7 @@ def test_a_trainer_s_own_loss_is_the_model_s_or_fails_loudly():
     for options in ({}, {"div_val": 1, "d_embed": 24}, {"cutoffs": [], "div_val": 2, "d_embed": 24}):
         with pytest.raises(AttributeError, match="adaptive softmax.*Trainer"):
             own_loss(tiny(xl.TransfoXLLMHeadModel, **options), ids)
-    with pytest.warns(UserWarning, match="can see the tokens"):
+    with pytest.raises(ValueError, match="can see the tokens"):
         own_loss(tiny(xl.XLNetLMHeadModel), ids)
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import warnings
 
 import pytest
 import torch
@@ -206,22 +205,6 @@ def test_a_large_table_gets_a_plain_embedding_s_gradient(cls, use, monkeypatch):
     expected = gradient(torch.nn.Embedding)
     monkeypatch.setattr(large_table, "MIN_WEIGHTS", 0)
     close(gradient(large_table.LargeTable), expected)
-
-
-def test_xlnet_warns_when_it_can_see_its_labels():
-    model, ids = tiny(xl.XLNetLMHeadModel), tokens(2, 5)
-    with pytest.warns(UserWarning, match="perm_mask"):
-        model(ids, labels=ids)
-    with pytest.warns(UserWarning, match="perm_mask"):  # A causal collator's labels.
-        model(ids, labels=ids.roll(-1, dims=1))
-    with pytest.warns(UserWarning, match="perm_mask"):  # A trainer with a loss of its own.
-        model.train()(ids)
-    embedded, inside, after = model.get_input_embeddings()(ids), torch.full((2, 1), 3), torch.full((2, 1), 5)
-    with pytest.warns(UserWarning, match="perm_mask"):
-        model(inputs_embeds=embedded, target_positions=inside, labels=ids[:, 3:4])
-    with warnings.catch_warnings(action="error"):
-        model(inputs_embeds=embedded, target_positions=after, labels=ids[:, :1])
-        model(**labelled(xl.XLNetLMHeadModel, {"input_ids": ids}))
 
 
 @each_head

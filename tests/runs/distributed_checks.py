@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
+from accelerate import Accelerator
 from helpers import tiny, tokens
 from test_heads import HEADS, labelled
 from torch.distributed.fsdp import fully_shard
@@ -23,7 +24,7 @@ for job, options in (
     report = job(
         **options,
         train_file=folder / "text.txt",
-        validation_file=folder / "text.txt",
+        validation_file=folder / "valid.txt",
         output_dir=output,
         max_steps=6,
         per_device_train_batch_size=8 // processes // accumulation,
@@ -43,7 +44,7 @@ for job, options in (
     ]
 rows = {
     "train_file": folder / "rows.csv",
-    "validation_file": folder / "rows.csv",
+    "validation_file": folder / "valid.csv",
     "output_dir": folder / f"tuned-{processes}",
 }
 results["finetune"] = xl.finetune(
@@ -74,6 +75,20 @@ for cls in (xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel):
             output.loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+
+accelerator, carrier = Accelerator(cpu=True), xl.MemoryCarrier()
+accelerator.register_for_checkpointing(carrier)
+model, streams = (
+    tiny(xl.TransfoXLLMHeadModel),
+    xl.Streams(xl.Corpus.from_ids(tokens(99)), xl.NextTokenObjective(4), 2, 2),
+)
+first, second = streams[accelerator.process_index], streams[2 + accelerator.process_index]
+carrier(model, first)
+accelerator.save_state(folder / f"state-{processes}")
+unbroken = carrier(model, second).loss
+accelerator.wait_for_everyone()
+accelerator.load_state(folder / f"state-{processes}")
+assert carrier(model, second).loss == unbroken
 
 if int(os.environ.get("RANK", 0)) == 0:
     (folder / f"results-{processes}.json").write_text(json.dumps(results))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -10,11 +11,11 @@ import torch
 from short_runs import OPTIONS, after_step, resume, run
 from torch.distributed.tensor import DTensor
 
-STREAMS = {"validation_file": "text.txt", "per_device_eval_batch_size": 4 // int(os.environ.get("WORLD_SIZE", 1))}
+STREAMS = {"validation_file": "valid.txt", "per_device_eval_batch_size": 4 // int(os.environ.get("WORLD_SIZE", 1))}
 HELD_OUT = {
     "train": {**STREAMS, "eval_steps": 2},
     "pretrain": STREAMS,
-    "finetune": {"validation_file": "rows.csv", "max_eval_samples": 33, "eval_steps": 2},  # Uneven shares.
+    "finetune": {"validation_file": "valid.csv", "max_eval_samples": 33, "eval_steps": 2},  # Uneven shares.
 }
 
 
@@ -23,7 +24,7 @@ def adapt(folder):
     rows = Path("rows.csv").read_text().replace(",coal", ",900").replace(",other", ",100")
     Path(file := f"numbers{os.environ.get('RANK')}.csv").write_text(rows)
     options = {"preset": None, "config_overrides": None, "model": "finetune", "task": "regression", "lora": True}
-    return run("finetune", folder, train_file=file, validation_file=file, **options)
+    return run("finetune", folder, train_file=file, validation_file=shutil.copy(file, f"copy-of-{file}"), **options)
 
 
 def stop_last_process(model):

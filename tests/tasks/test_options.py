@@ -33,6 +33,11 @@ def written(folder, label_of):
     return folder / "train.jsonl"
 
 
+def copy_of(file):
+    """To see whether the training data can be learnt at all."""
+    return shutil.copy(file, file.with_stem("copy"))
+
+
 def train(task, file, preset="xlnet-tiny", name="model", **options):
     start = {} if "model" in options else {"preset": preset, "config_overrides": SMALL}
     return xl.finetune(task=task, train_file=file, output_dir=file.parent / name, **start | QUICK | options)
@@ -69,7 +74,7 @@ def test_multi_label(tmp_path):
             "multi-label",
             file,
             name=name,
-            validation_file=file,
+            validation_file=copy_of(file),
             max_steps=steps,
             class_weights=True,
             learning_rate=1e-2,
@@ -89,7 +94,9 @@ def test_multi_label(tmp_path):
 )
 def test_regression_learns_any_scale_and_the_saved_head_gives_real_values(preset, norm, tmp_path):
     file = written(tmp_path, lambda text: 250_000 + 2000 * ("miller" in text))
-    report = train("regression", file, preset, validation_file=file, max_steps=60, config_overrides=SMALL | norm)
+    report = train(
+        "regression", file, preset, validation_file=copy_of(file), max_steps=60, config_overrides=SMALL | norm
+    )
     assert report["mse"] < 400**2 and report["loss"] == pytest.approx(report["mse"], rel=0.2)
     cls = transformers.XLNetForSequenceClassification if "xlnet" in preset else xl.TransfoXLForSequenceClassification
     inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")(TEXTS[0], return_tensors="pt")
@@ -97,11 +104,19 @@ def test_regression_learns_any_scale_and_the_saved_head_gives_real_values(preset
     assert xl.predict(tmp_path / "model", file)["predictions"][0]["label"] == pytest.approx(value, rel=1e-5)
 
     again = train(
-        "regression", file, name="again", model=tmp_path / "model", validation_file=file, max_steps=1, learning_rate=0
+        "regression",
+        file,
+        name="again",
+        model=tmp_path / "model",
+        validation_file=copy_of(file),
+        max_steps=1,
+        learning_rate=0,
     )
     assert again["mse"] == pytest.approx(report["mse"], rel=0.01)
     file = written(tmp_path, lambda text: len(text) / 1000)
-    other = train("regression", file, name="other", model=tmp_path / "model", validation_file=file, max_steps=1)
+    other = train(
+        "regression", file, name="other", model=tmp_path / "model", validation_file=copy_of(file), max_steps=1
+    )
     assert other["mse"] < 1e-3
 
 
@@ -152,7 +167,13 @@ def test_the_options_survive_a_resume(cls, task, extra, tmp_path, capsys):
 def test_both_models_learn_tags(preset, tmp_path):
     file = shutil.copyfile(ROOT / "tests/reading/cases/tags.jsonl", tmp_path / "tags.jsonl")
     report = train(
-        "token-classification", file, preset, validation_file=file, max_steps=120, max_length=16, learning_rate=2e-2
+        "token-classification",
+        file,
+        preset,
+        validation_file=copy_of(file),
+        max_steps=120,
+        max_length=16,
+        learning_rate=2e-2,
     )
     assert report["f1"] == 1 and [row["label"] for row in report["per_class"]] == ["LOC", "ORG"]
     row = xl.predict(tmp_path / "model", file)["predictions"][0]

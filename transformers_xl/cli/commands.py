@@ -15,7 +15,9 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
+from ..hub.pushing import push, wants_privacy
 from ..runs.settings import flag
+from ..runs.supported import refuse_unused
 from .options import Parser, UsageError
 from .printing import as_json, as_tables
 
@@ -101,7 +103,7 @@ COMMANDS = {
     "push": Command(
         "push a model folder to the Hub",
         ("hub.pushing:push",),
-        ("model my-name/my-model --private",),
+        ("model my-name/my-model", "model my-name/my-model --public"),
         ("folder", "repo_id"),
     ),
 }
@@ -182,6 +184,7 @@ def _hub_options(
     hub_model_id: str | None = None,
     hub_token: str | None = None,
     hub_private_repo: bool | None = None,
+    public: bool = False,
 ) -> dict[str, Any] | None:
     """Trainer's names for the arguments of `push`.
 
@@ -189,14 +192,18 @@ def _hub_options(
         push_to_hub: Push the result to the Hub.
         hub_model_id: The repository, by default the folder's name.
         hub_token: A Hub token, in place of the saved login.
-        hub_private_repo: Keep the repository private.
+        hub_private_repo: Refuse a repository that exists and is public.
+        public: Make a new repository public. By default it is private.
     """
-    return {"repo_id": hub_model_id, "token": hub_token, "private": hub_private_repo} if push_to_hub else None
+    if not push_to_hub:
+        refuse_unused("without --push-to-hub", public=public, hub_model_id=hub_model_id)
+        return None
+    return {"repo_id": hub_model_id, "token": hub_token, "private": wants_privacy(public, hub_private_repo)}
 
 
 def convert(**options: Any) -> dict[str, Any]:
-    pushing = _hub_options(**{name: options.pop(name) for name in list(options) if "hub" in name})
+    pushing = _hub_options(**{name: options.pop(name) for name in list(options) if "hub" in name or name == "public"})
     if "labels" in options:
         options["labels"] = [label.strip() for word in options["labels"] for label in word.split(",") if label.strip()]
     report: dict[str, Any] = _load("conversion.converter:convert")(**options)
-    return report if pushing is None else report | _load("hub.pushing:push")(options["dest"], **pushing)
+    return report if pushing is None else report | push(options["dest"], **pushing)

@@ -17,7 +17,7 @@ SHARED_OPTIONS = {
 """These belong to the life cycle, so no job documents them."""
 CHOICES = {"preset": list(PRESETS), "task": list(TASKS)}
 TRAINER_FLAGS = (
-    "Trainer's flags all work, such as --max-steps, --num-train-epochs, --learning-rate, "
+    "Trainer's flags work too, such as --max-steps, --num-train-epochs, --learning-rate, "
     "--per-device-train-batch-size, --bf16, --resume-from-checkpoint and --push-to-hub. "
 )
 FLAG_WIDTH = 30

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..modeling.privacy import open_repository
 
+CARD = "README.md"
 FAMILIES = {"xlnet": ("XLNet", "1906.08237"), "transfo-xl": ("Transformer-XL", "1901.02860")}
 _TEXT = 'inputs = tokenizer("The mill stands on the river.", return_tensors="pt")'
 _CHOICES = 'inputs = tokenizer(["Water is"] * 2, ["wet", "dry"], padding=True, return_tensors="pt")'
@@ -68,16 +69,17 @@ def model_card(
     name = Path(model_id).resolve().name
     numbers = {key: value for key, value in (results or {}).items() if isinstance(value, (int, float))}
     dataset_name = dataset_name or dataset or "custom"
+    dataset_name = dataset_name if is_hub_id(dataset_name) else Path(dataset_name).absolute().name
+    dataset = dataset if dataset and is_hub_id(dataset) else None
     measured = [
         EvalResult(pipeline_tag, dataset or "custom", dataset_name, metric, value) for metric, value in numbers.items()
     ]
-    base_is_on_hub = base_model and _HUB_ID.fullmatch(base_model) and not Path(base_model).exists()
     data = ModelCardData(
         library_name="transformers",
         pipeline_tag=pipeline_tag,
         tags=[config.model_type, *([f"arxiv:{paper}"] if paper else [])],
-        base_model=base_model if base_is_on_hub else None,
-        datasets=[dataset] if dataset and _HUB_ID.fullmatch(dataset) else None,
+        base_model=base_model if base_model and is_hub_id(base_model) else None,
+        datasets=[dataset] if dataset else None,
         model_name=name if measured else None,
         eval_results=measured or None,
     )
@@ -96,11 +98,28 @@ def model_card(
 def push_card_if_missing(model: PreTrainedModel, repo_id: str, options: dict[str, Any]) -> None:
     """Give a repository without a card one that says how to load the model. `options` are `push_to_hub`'s."""
     api = HfApi(token=options.get("token"))
-    repo_id = open_repository(repo_id, options.get("private"), options.get("token"))
-    if not (options.get("create_pr") or options.get("revision") or api.file_exists(repo_id, "README.md")):
+    repo_id, _ = open_repository(repo_id, options.get("private"), options.get("token"))
+    if not (options.get("create_pr") or options.get("revision") or api.file_exists(repo_id, CARD)):
         model.config.architectures = [type(model).__name__]
         card = model_card(model.config, repo_id, base_model=model.name_or_path)
-        api.upload_file(path_or_fileobj=str(card).encode(), path_in_repo="README.md", repo_id=repo_id)
+        api.upload_file(path_or_fileobj=str(card).encode(), path_in_repo=CARD, repo_id=repo_id)
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether a name may be shown to others: it has the form of a Hub id, and is no folder on this machine."""
+    return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
+
+
+def is_our_card(content: bytes) -> bool:
+    """Whether this is a card from `model_card`, perhaps edited, and not some other README."""
+    text = content.decode("utf-8", "replace")
+    return text.startswith("---") and "library_name: transformers" in text and bool(_MODEL_ID_LINE.search(text))
+
+
+def cards_in(folder: Path) -> list[Path]:
+    """Our cards in a folder, oldest first. Beside a README of the user's, a card has a name like `README.1.md`."""
+    named = [path for path in folder.glob("README*.md") if re.fullmatch(r"README(\.\d+)?\.md", path.name)]
+    return sorted((path for path in named if is_our_card(path.read_bytes())), key=lambda path: path.stat().st_mtime)
 
 
 def renamed(card_text: str, model_id: str) -> str:

@@ -1,5 +1,6 @@
 """The likelihood of texts, under either model."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..modeling.checks import IGNORE_INDEX
+from ..tokenization.unknown_tokens import check_unknown_share, count_unknown
 
 SEGMENT_LEN = 512
 
@@ -17,9 +19,11 @@ SEGMENT_LEN = 512
 @dataclass(frozen=True)
 class TextScore:
     log_prob: float
-    """The sum over the scored tokens, in nats."""
+    """The sum over the scored tokens, in nats. It is NaN if most of the tokens are unknown."""
     tokens: int
     token_log_probs: list[float]
+    unknown: float
+    """The share of the tokens that the tokenizer did not know."""
 
 
 def left_to_right_inputs(model_type: str, window: Tensor, real: Tensor | None = None) -> dict[str, Any]:
@@ -66,6 +70,8 @@ def score(
         raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
     texts = [texts] if isinstance(texts, str) else list(texts)
     rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+    unknown = [count_unknown(tokenizer, text, row) for text, row in zip(texts, rows, strict=True)]
+    check_unknown_share(sum(unknown) / max(1, sum(map(len, rows))), "these texts")
     start = _start_token(model, tokenizer)
     by_length = sorted(range(len(rows)), key=lambda index: len(rows[index]))
     scores: dict[int, TextScore] = {}
@@ -77,7 +83,8 @@ def score(
             log_probs = _log_probs(model, [torch.tensor([start, *rows[index]]) for index in chosen])
             for index, row in zip(chosen, log_probs.tolist(), strict=True):
                 row = row[: len(rows[index])]
-                scores[index] = TextScore(sum(row), len(row), row)
+                share = unknown[index] / max(1, len(row))
+                scores[index] = TextScore(math.nan if share > 1 / 2 else sum(row), len(row), row, share)
     finally:
         model.train(was_training)
     return [scores[index] for index in range(len(rows))]

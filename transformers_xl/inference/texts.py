@@ -13,9 +13,11 @@ from transformers.generation.streamers import BaseStreamer
 from ..modeling.heads.generation import continuation
 from ..reading.readers import read_plain_lines
 from ..runs.loading import load_tokenizer, load_trained
+from ..runs.supported import refuse_unused
 from .infilling import fill_blanks
 from .scoring import score
 
+DEFAULT_TOP_K = 40
 STREAM_CONTEXT = 16
 """Tokens decoded along with each new one, which decide the space before it."""
 
@@ -27,7 +29,7 @@ def generate_text(
     max_new_tokens: int = 100,
     do_sample: bool | None = None,
     temperature: float = 1.0,
-    top_k: int = 40,
+    top_k: int = DEFAULT_TOP_K,
     top_p: float = 1.0,
     num_beams: int = 1,
     repetition_penalty: float = 1.0,
@@ -63,6 +65,9 @@ def generate_text(
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": num_beams, "do_sample": False}
     if (num_beams == 1 if do_sample is None else do_sample) and temperature != 0:
         options |= {"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    else:
+        changed = {"temperature": temperature not in (0, 1), "top_k": top_k != DEFAULT_TOP_K, "top_p": top_p != 1}
+        refuse_unused("without sampling, which needs --do-sample and a temperature above 0", **changed)
     if not stop_at_eos:  # In most corpora it only ends a line.
         options["eos_token_id"] = None
     if stream:
@@ -146,7 +151,8 @@ def score_texts(
             "text": line,
             "log_prob": s.log_prob,
             "tokens": s.tokens,
-            "perplexity": math.exp(-s.log_prob / max(s.tokens, 1)),
+            "perplexity": math.exp(-s.log_prob / s.tokens) if s.tokens else math.nan,
+            "unknown": s.unknown,
         }
         for line, s in zip(texts, scores, strict=True)
     ]

@@ -1,10 +1,14 @@
 """The question-answering pipeline, which transformers 5 lacks."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from transformers import Pipeline
+
+_ENCODING = threading.Lock()
+"""Each call sets the tokenizer's truncation, which all threads share."""
 
 
 class QuestionAnsweringPipeline(Pipeline):
@@ -61,7 +65,8 @@ class QuestionAnsweringPipeline(Pipeline):
             if not (isinstance(input_, dict) and isinstance(input_.get(name), str) and input_[name].strip()):
                 raise ValueError(f"Each input needs a {name}, which is a text that is not empty.")
         example = {name: input_[name] for name in ("question", "context")}
-        return {"examples": [example], "windows": self._format(**options).encode([example])}
+        with _ENCODING:
+            return {"examples": [example], "windows": self._format(**options).encode([example])}
 
     def _forward(self, input_tensors: Any, windows_at_once: int = 8, **options: Any) -> Any:  # type: ignore[override]
         from ..tasks.runner import run_features

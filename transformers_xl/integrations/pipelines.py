@@ -9,12 +9,12 @@ from transformers.pipelines.text_generation import ReturnType
 
 from ..inference.infilling import blank_inputs
 from ..modeling.heads.generation import continuation
-from ..modeling.pretrained import RecurrentPreTrainedModel
+from .adapters import our_model_in
 from .answering_pipeline import QuestionAnsweringPipeline
 
 
 def _is_ours(model: Any) -> bool:
-    return isinstance(model.get_base_model() if hasattr(model, "get_base_model") else model, RecurrentPreTrainedModel)
+    return our_model_in(model) is not None
 
 
 class TextGenerationPipeline(text_generation.TextGenerationPipeline):

@@ -23,6 +23,7 @@ from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .adapters import register_with_peft
 from .internals import forget_config_and_tokenizer, set_auto_class, use_stock_file_format
 from .pipelines import register_pipelines
+from .plain_trainer import check_every_trainer
 
 
 class _SavedQuestionAnsweringHead:
@@ -95,6 +96,7 @@ def register() -> None:
     RecurrentPreTrainedModel.before_push = push_card_if_missing
     register_pipelines()
     register_with_peft()
+    check_every_trainer()
 
 
 def restore_stock_xlnet() -> None:

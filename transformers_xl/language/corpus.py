@@ -5,6 +5,7 @@ import json
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -23,7 +24,7 @@ from ..reading.files import PathLike
 from .encoding import DOCUMENT, encoded, end_token_of, reads_lines, tokenizer_facts
 from .sources import Paths, Source
 
-FORMAT = 2
+FORMAT = 3
 BLOCK = 2**20
 """Tokens at a time, in a pass over the whole corpus."""
 
@@ -54,12 +55,18 @@ class Corpus:
         parts: The arrays of ids, in order.
         begins: For a text, whether each token begins a line or a document.
         end_token_id: The token after which a new document begins, if there is one.
+        unknown: For a text, the share of its tokens that the tokenizer did not know.
     """
 
     def __init__(
-        self, name: str, parts: Sequence[_Part], begins: _Part | None = None, end_token_id: int | None = None
+        self,
+        name: str,
+        parts: Sequence[_Part],
+        begins: _Part | None = None,
+        end_token_id: int | None = None,
+        unknown: float | None = None,
     ) -> None:
-        self.name, self.end_token_id = name, end_token_id
+        self.name, self.end_token_id, self.unknown = name, end_token_id, unknown
         self._parts, self._begins = parts, begins
         self._edges = [0, *accumulate(part.length for part in parts)]
         self._open: Callable[[_Part], NDArray[Any]] = _Part.open
@@ -130,14 +137,14 @@ class Corpus:
         if tokenizer is None:
             raise ValueError(f"{source.name} is text, which needs a tokenizer. Without one, use a .npy of token ids.")
         facts = json.dumps([FORMAT, source.identity, tokenizer_facts(tokenizer)], sort_keys=True)
-        cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets"), "transformers_xl")
-        stem = cache.expanduser().absolute() / hashlib.sha256(facts.encode()).hexdigest()[:32]
-        ids, begins = stem.with_suffix(".ids"), stem.with_suffix(".begins")
-        if not (ids.exists() and begins.exists()):
-            _write(source, tokenizer, ids, begins)
+        stem = _private_cache() / hashlib.sha256(facts.encode()).hexdigest()[:32]
+        ids, begins, unknown = files = [stem.with_suffix(suffix) for suffix in (".ids", ".begins", ".unknown")]
+        if not all(map(Path.exists, files)):
+            _write(source, tokenizer, files)
         length = begins.stat().st_size
         end = None if reads_lines(tokenizer) else end_token_of(tokenizer)
-        return cls(source.name, [_Part.in_file(ids, "<i4", length)], _Part.in_file(begins, np.int8, length), end)
+        parts, share = [_Part.in_file(ids, "<i4", length)], int(unknown.read_text()) / max(length, 1)
+        return cls(source.name, parts, _Part.in_file(begins, np.int8, length), end, share)
 
     def __len__(self) -> int:
         return self._edges[-1]
@@ -224,14 +231,27 @@ def _load(path: Path) -> _Part:
     return _as_part(array, str(path))
 
 
-def _write(source: Source, tokenizer: PreTrainedTokenizerBase, ids_path: Path, begins_path: Path) -> None:
-    """Both files get their names only once they are whole."""
-    ids_path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=ids_path.parent) as folder:
-        new_ids, new_begins = Path(folder, "ids"), Path(folder, "begins")
-        with new_ids.open("wb") as ids_file, new_begins.open("wb") as begins_file:
-            for ids, begins in encoded(source, tokenizer):
+def _private_cache() -> Path:
+    """The token ids give the text away, and the user's own copy of it may be private."""
+    cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets"), "transformers_xl")
+    cache = cache.expanduser().absolute()
+    cache.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):  # A mounted bucket has no modes, and a read-only cache may be someone else's.
+        cache.chmod(0o700)
+    return cache
+
+
+def _write(source: Source, tokenizer: PreTrainedTokenizerBase, files: Sequence[Path]) -> None:
+    """Write the ids, what each begins, and the number of unknown ones. The files get their names once all are whole."""
+    with TemporaryDirectory(dir=files[0].parent) as folder:
+        drafts, unknown = [Path(folder, file.name) for file in files], 0
+        for draft in drafts:
+            draft.touch(0o600)
+        with drafts[0].open("wb") as ids_file, drafts[1].open("wb") as begins_file:
+            for ids, begins, unknown_in_run in encoded(source, tokenizer):
                 ids_file.write(np.array(ids, "<i4").tobytes())
                 begins_file.write(bytes([begins]).ljust(len(ids), b"\0"))
-        new_ids.replace(ids_path)
-        new_begins.replace(begins_path)
+                unknown += unknown_in_run
+        drafts[2].write_text(str(unknown))
+        for draft, file in zip(drafts, files, strict=True):
+            draft.replace(file)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
+from ..tokenization.unknown_tokens import count_unknown
 from .sources import SAMPLE_LINES, Source
 
 CHARACTERS_PER_BATCH = 2**17
@@ -15,8 +16,8 @@ CONTEXT = 256
 LINE, DOCUMENT = 1, 2
 """What a token begins, if anything."""
 
-Run = tuple[list[int], int]
-"""Token ids, and what the first of them begins."""
+Run = tuple[list[int], int, int]
+"""Token ids, what the first of them begins, and how many of them are unknown."""
 Tag = TypeVar("Tag")
 
 
@@ -40,17 +41,18 @@ def tokenizer_facts(tokenizer: PreTrainedTokenizerBase) -> list[object]:
         rules = [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
     options = ("corpus_split", "keep_newlines", "split_special_tokens")
     tokens = [getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "sep", "unk")]
-    return [type(tokenizer).__name__, rules, tokens, [getattr(tokenizer, name, None) for name in options]]
+    settings = [getattr(tokenizer, name, None) for name in options]
+    return [type(tokenizer).__name__, rules, tokens, settings, tokenizer.init_kwargs.get("cut_symbols")]
 
 
 def encoded(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
     """The corpus in runs, none of them empty."""
     source.require_text()
     begun = 0
-    for ids, begins in (_by_line if reads_lines(tokenizer) else _verbatim)(source, tokenizer):
+    for ids, begins, unknown in (_by_line if reads_lines(tokenizer) else _verbatim)(source, tokenizer):
         begun = max(begun, begins)
         if ids:
-            yield ids, begun
+            yield ids, begun, unknown
             begun = 0
 
 
@@ -82,15 +84,16 @@ def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
     if unit is None:  # XLNet's.
         in_document = False
         for texts, tags in _batches(pieces):
-            for ids, (_, begins) in zip(_encode(tokenizer, *texts), tags, strict=True):
-                yield ids or ([tokenizer.convert_tokens_to_ids("<eod>")] if in_document else []), begins
+            for text, ids, (_, begins) in zip(texts, _encode(tokenizer, *texts), tags, strict=True):
+                end = [tokenizer.convert_tokens_to_ids("<eod>")] if in_document and not ids else []
+                yield ids + end, begins, count_unknown(tokenizer, text, ids)
                 in_document = bool(ids)
         return
     spelled_out = tokenizer.is_spelled_out(list(islice(source.lines(unit), SAMPLE_LINES)))
     has_line_end = bool(tokenizer.encode_lines([""])[0])
     for texts, tags in _batches(pieces):
-        for ids, (ends_line, begins) in zip(tokenizer.encode_lines(texts, spelled_out), tags, strict=True):
-            yield ids[:-1] if has_line_end and not ends_line else ids, begins
+        for text, ids, (ends_line, begins) in zip(texts, tokenizer.encode_lines(texts, spelled_out), tags, strict=True):
+            yield ids[:-1] if has_line_end and not ends_line else ids, begins, count_unknown(tokenizer, text, ids)
 
 
 def _verbatim(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
@@ -98,8 +101,8 @@ def _verbatim(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Ru
     stretches = (stretch for document in source.verbatim() for stretch in _stretches(document, tokenizer))
     begins = DOCUMENT
     for texts, tags in _batches(stretches):
-        for ids, (repeated, is_last) in zip(_encode(tokenizer, *texts), tags, strict=True):
-            yield ids[repeated:] + [end] * is_last, begins
+        for text, ids, (repeated, is_last) in zip(texts, _encode(tokenizer, *texts), tags, strict=True):
+            yield ids[repeated:] + [end] * is_last, begins, count_unknown(tokenizer, text, ids[repeated:])
             begins = DOCUMENT * is_last
 
 

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from ..reading.files import PathLike
 from ..runs.loading import load_config, load_trained, with_overrides
+from ..runs.supported import refuse_unused
 from .corpus import Corpus
 from .job_data import fit_to_model, source_at, tokenizer_of
 from .memory_trainer import DEFAULT_TGT_LEN
@@ -57,7 +58,14 @@ def evaluate_file(
         raise ValueError("--dynamic needs weights that can learn, so it does not go with --int8.")
     if bool(file) == bool(dataset_name):
         raise ValueError("Pass either --file or --dataset-name.")
+    if not dynamic:
+        rate, decay = dynamic_learning_rate != DynamicEvaluation.learning_rate, dynamic_decay != DynamicEvaluation.decay
+        refuse_unused("without --dynamic", dynamic_learning_rate=rate, dynamic_decay=decay)
+    if file:
+        refuse_unused("with --file", split=split != "validation")
     config = load_config(model)
+    if getattr(config, "attn_type", None) == "bi":
+        refuse_unused('on an XLNet whose attn_type is "bi"', same_length=same_length)
     if config.model_type not in ("transfo-xl", "xlnet"):
         raise ValueError(f"--file evaluates Transformer-XL and XLNet, but {model} is a {config.model_type} model.")
     given = {"tgt_len": tgt_len, "mem_len": mem_len, "clamp_len": clamp_len, "same_length": same_length}

@@ -26,6 +26,8 @@ class DataOptions:
     dataset_name: str | None
     dataset_config_name: str | None
     text_column: str
+    separates_splits: bool = True
+    """False for a run that began in format 1 or 2, which must go on with the data that it began with."""
 
     @cached_property
     def sources(self) -> tuple[Source, Source | None]:
@@ -34,7 +36,8 @@ class DataOptions:
             raise ValueError("Pass either --train-file or --dataset-name.")
         training = source_at(self.train_file, self.dataset_name, self.dataset_config_name, "train", self.text_column)
         if self.validation_file:
-            return training, Source.at(self.validation_file, self.text_column)
+            held_out = Source.at(self.validation_file, self.text_column)
+            return training.without(held_out) if self.separates_splits else training, held_out
         if self.dataset_name is None:
             return training, None
         import datasets
@@ -47,6 +50,8 @@ class DataOptions:
 def source_at(
     paths: Paths | None, dataset_name: str | None, config_name: str | None, split: str, column: str
 ) -> Source:
+    if config_name and not dataset_name:
+        raise ValueError("--dataset-config-name needs --dataset-name.")
     return Source.at(paths, column) if paths else Source.on_hub(str(dataset_name), config_name, split, column)
 
 

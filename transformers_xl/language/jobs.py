@@ -1,7 +1,7 @@
 """The `train` and `pretrain` jobs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoModelForCausalLM, PreTrainedConfig
@@ -27,7 +27,7 @@ CONTINUED: dict[str, dict[str, Any]] = {
 }
 """The recipes for going on from a trained model."""
 TEST_SETTINGS = {"tgt_len", "mem_len", "clamp_len", "same_length"}
-DATA_OPTIONS = tuple(field.name for field in fields(DataOptions))
+DATA_OPTIONS = ("train_file", "validation_file", "dataset_name", "dataset_config_name", "text_column")
 
 
 @training_job(may_change=(*DATA_OPTIONS, "eval_mem_len", "muon_learning_rate"))
@@ -52,6 +52,7 @@ def train(
     muon_learning_rate: float | None = None,
     average_last: float | None = None,
     config_overrides: Mapping[str, Any] | None = None,
+    public: bool = False,
     overwrite_output_dir: bool = False,
     **arguments: object,
 ) -> dict[str, Any]:
@@ -75,6 +76,7 @@ def train(
         muon_learning_rate: Muon's rate for the layers' matrices, or 0 for none. 0.02 is usual.
         average_last: Average the weights over this last share of the steps. 0 keeps the last weights.
         config_overrides: Changes to the config, as in `n_layer=4,dropout=0.2`.
+        public: With --push-to-hub, make a new repository public. By default it is private.
         overwrite_output_dir: Replace an earlier run in the output folder.
         arguments: Those of `TrainingArguments`.
     """
@@ -83,9 +85,11 @@ def train(
     overrides = {**lengths, **(config_overrides or {})}
 
     def make_tokenizer(source: Source) -> Any:
-        if tokenizer is None and (model or source.holds_ids):
+        choice = tokenizer or (None if model or source.holds_ids else recipe.data["tokenizer"])
+        if model or choice not in (None, "word", "char"):
+            run.refuse_unused("here: it limits a new vocabulary of words or characters", vocab_size=vocab_size)
+        if choice is None:
             return tokenizer_of(model) if model else None
-        choice = tokenizer or recipe.data["tokenizer"]
         if choice not in UNITS:
             return load_tokenizer(choice)
         if model or source.holds_ids:
@@ -105,7 +109,7 @@ def train(
         longer = recipe.data.get("eval_mem_len") if eval_mem_len is None and mem_len is None else eval_mem_len
         return objective, replace(objective, mem_len=longer)
 
-    data = DataOptions(train_file, validation_file, dataset_name, dataset_config_name, text_column)
+    data = DataOptions(train_file, validation_file, dataset_name, dataset_config_name, text_column, run.is_new_format)
     trainer = _trainer(run, recipe, model, overrides, data, make_tokenizer, make_objectives, vocab_size)
     equip(trainer, recipe.data, muon_learning_rate, average_last)
     uses_muon = isinstance(trainer.optimizer, Muon)
@@ -138,6 +142,7 @@ def pretrain(
     mask_beta: int = 1,
     bi_data: bool = True,
     config_overrides: Mapping[str, Any] | None = None,
+    public: bool = False,
     overwrite_output_dir: bool = False,
     **arguments: object,
 ) -> dict[str, Any]:
@@ -162,6 +167,7 @@ def pretrain(
         mask_alpha, mask_beta: A span of n targets lies in `n * mask_alpha / mask_beta` tokens of context.
         bi_data: Half of each batch is reversed text.
         config_overrides: Changes to the config, as in `n_layer=4,dropout=0.2`.
+        public: With --push-to-hub, make a new repository public. By default it is private.
         overwrite_output_dir: Replace an earlier run in the output folder.
         arguments: Those of `TrainingArguments`.
     """
@@ -173,6 +179,7 @@ def pretrain(
 
     def make_tokenizer(source: Source) -> Any:
         if (saved := tokenizer or model) is not None:
+            run.refuse_unused("with a saved tokenizer", vocab_size=vocab_size)
             return load_tokenizer(saved)
         if source.holds_ids:
             raise ValueError(
@@ -187,7 +194,7 @@ def pretrain(
         objective = PermutationObjective(collator, length, bi_data)
         return objective, objective.for_evaluation()
 
-    data = DataOptions(train_file, validation_file, dataset_name, dataset_config_name, text_column)
+    data = DataOptions(train_file, validation_file, dataset_name, dataset_config_name, text_column, run.is_new_format)
     overrides = {**({} if mem_len is None else {"mem_len": mem_len}), **(config_overrides or {})}
     return _complete(run, _trainer(run, recipe, model, overrides, data, make_tokenizer, make_objectives), data, model)
 
@@ -218,6 +225,8 @@ def _trainer(
 ) -> MemoryTrainer:
     arguments = run.training_arguments({"per_device_eval_batch_size": 10, **recipe.training})
     source, held_out = data.sources
+    run.check_do_eval(held_out is not None)
+    run.refuse_unused("for a language model. Use `evaluate` or `score`", do_predict=arguments.do_predict)
     if not source.holds_ids:
         source.require_text()
     tokenizer = run.tokenizer(lambda: make_tokenizer(source))
@@ -239,7 +248,7 @@ def _trainer(
     objective, eval_objective = make_objectives(config, tokenizer)
     run.check_data("training data", [corpora[0].fingerprint])
     if held_out:
-        run.check_data("validation data", [corpora[1].fingerprint], may_change=not arguments.load_best_model_at_end)
+        run.check_validation_data([corpora[1].fingerprint])
     if start := run.checkpoint or model_name:
         model = AutoModelForCausalLM.from_pretrained(str(start), config=config)
     else:
@@ -254,7 +263,7 @@ def _trainer(
         eval_objective=eval_objective,
     )
     if held_out:
-        trainer.get_eval_dataloader()  # A text that is too short should say so before training, not after.
+        trainer.get_eval_dataloader()  # A text that is too short, or mostly unknown, must fail before training.
     if getattr(objective, "reset_documents", False):
         require_documents(corpora[0])
     return trainer
@@ -263,7 +272,7 @@ def _trainer(
 def _complete(run: Run, trainer: Any, data: DataOptions, model_name: PathLike | None) -> dict[str, Any]:
     source, held_out = data.sources
     results = {**run.train(trainer), "parameters": trainer.model.num_parameters()}
-    scores = {}
+    scores, results["unknown"] = {}, (trainer.eval_dataset or trainer.train_dataset).unknown
     if held_out:
         metrics = trainer.evaluate()
         scores = {name: metrics[f"eval_{name}"] for name in ("loss", "perplexity", "bits_per_token")}

@@ -1,25 +1,34 @@
 """A Trainer that carries `mems` from step to step."""
 
+import inspect
 import time
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..modeling.checks import IGNORE_INDEX
 from ..runs.checkpoints import ResumingTrainer
 from ..runs.settings import use_one_gpu
+from ..runs.supported import WITH_MEMORY
 from .corpus import Corpus
 from .perplexity import loss_metrics, stream_loss
-from .streams import MemoryCarrier, NextTokenObjective, Objective, Streams, labels_of
+from .streams import MemoryCarrier, NextTokenObjective, Objective, Streams, labels_of, memory_tensors
 
 DEFAULT_TGT_LEN = 128
 MEMORY_FILES = "memory_*.safetensors"
+UNUSED_ARGUMENTS = {
+    "data_collator": "the objective builds the batches",
+    "compute_loss_func": "the loss is the model's own. For another loss, override compute_loss",
+    "compute_metrics": "evaluation keeps no logits, and reports loss, perplexity and bits per token",
+    "preprocess_logits_for_metrics": "evaluation keeps no logits",
+}
 
 
 class MemoryTrainer(ResumingTrainer):
@@ -33,18 +42,28 @@ class MemoryTrainer(ResumingTrainer):
         eval_objective: For instance one with a longer memory. By default the same as in training.
     """
 
+    unsupported = WITH_MEMORY
+
     def __init__(
         self,
-        *args: object,
+        *args: Any,
         objective: Objective | None = None,
         eval_objective: Objective | None = None,
-        **kwargs: object,
+        **kwargs: Any,
     ) -> None:
+        given = inspect.signature(Trainer.__init__).bind(self, *args, **kwargs).arguments
+        for name, reason in UNUSED_ARGUMENTS.items():
+            if given.get(name) is not None:
+                raise ValueError(f"MemoryTrainer does not support {name}: {reason}.")
         super().__init__(*args, **kwargs)
         use_one_gpu(self.args)
         self._train_batch_size = self.args.train_batch_size
-        if self.args.label_smoothing_factor:
-            raise ValueError("MemoryTrainer does not support label smoothing.")
+        if self.accelerator.split_batches or self.accelerator.dispatch_batches:
+            raise ValueError("MemoryTrainer supports neither split_batches nor dispatch_batches: lanes stay whole.")
+        if self.args.world_size > 1 and not self.args.average_tokens_across_devices:
+            raise ValueError("MemoryTrainer always averages over all processes: set average_tokens_across_devices.")
+        if self.args.include_num_input_tokens_seen == "non_padding":  # The pad token is a real token in a stream.
+            self.args.include_num_input_tokens_seen = "all"
         config = cast(Any, self.model).config
         tgt_len = getattr(config, "tgt_len", None) or DEFAULT_TGT_LEN
         self.objective: Objective = objective or NextTokenObjective(tgt_len, model_type=config.model_type)
@@ -58,7 +77,9 @@ class MemoryTrainer(ResumingTrainer):
         seed = args.seed if args.data_seed is None else args.data_seed
         streams = Streams(_corpus(self.train_dataset), self.objective, self._train_batch_size, lanes, seed)
         pinned = args.dataloader_pin_memory and args.device.type == "cuda"
-        return self.accelerator.prepare(streams.loader(num_workers=args.dataloader_num_workers, pin_memory=pinned))
+        names = ("num_workers", "prefetch_factor", "multiprocessing_context")
+        options = {name: getattr(args, f"dataloader_{name}", None) for name in names}
+        return self.accelerator.prepare(streams.loader(**options, pin_memory=pinned))
 
     def get_eval_dataloader(self, eval_dataset: object = None) -> Any:
         corpora: Any = self.eval_dataset
@@ -66,8 +87,12 @@ class MemoryTrainer(ResumingTrainer):
             eval_dataset = corpora if eval_dataset is None else corpora[eval_dataset]
         return Streams(_corpus(eval_dataset), self.eval_objective, self.args.eval_batch_size, self.args.world_size)
 
-    def get_test_dataloader(self, test_dataset: object) -> Any:
-        return self.get_eval_dataloader(test_dataset)
+    def predict(self, *args: object, **kwargs: object) -> NoReturn:
+        """Not supported: the logits of a whole corpus would not fit into RAM."""
+        raise NotImplementedError(
+            'MemoryTrainer has no predictions. For test metrics, call evaluate(corpus, metric_key_prefix="test"). '
+            "For each token's log-probability, use transformers_xl.score."
+        )
 
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         started = time.perf_counter()
@@ -110,13 +135,13 @@ class MemoryTrainer(ResumingTrainer):
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         path = Path(output_dir, MEMORY_FILES.replace("*", str(self.args.process_index)))
-        save_file(self.carrier.state_dict(), path, self._layout())
+        save_file(memory_tensors(self.carrier.mems), path, self._layout())
 
     def _resume_own_state(self, checkpoint: Path | None) -> None:
         self._tokens_read, self._reading_since = 0, time.perf_counter()
         args = self.args
         saved: dict[str, Tensor] = {}
-        if checkpoint and not args.ignore_data_skip and (checkpoint / "scheduler.pt").exists():
+        if checkpoint and not args.ignore_data_skip:
             for path in checkpoint.glob(MEMORY_FILES):
                 self._check_layout(path)
                 saved |= load_file(path)
@@ -124,7 +149,7 @@ class MemoryTrainer(ResumingTrainer):
                 raise ValueError(f"{checkpoint} holds no memory. Pass --ignore-data-skip to start the streams again.")
         lanes = args.world_size * args.gradient_accumulation_steps
         own = _in_lanes(saved, self._train_batch_size, lanes, range(args.process_index, lanes, args.world_size))
-        self.carrier.load_state_dict({key: tensor.to(args.device) for key, tensor in own.items()})
+        self.carrier.load_state_dict(own)
 
     def _check_layout(self, path: Path) -> None:
         with safe_open(path, "pt") as file:

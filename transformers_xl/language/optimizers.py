@@ -95,13 +95,23 @@ class WeightAveraging(TrainerCallback):
     def __init__(self, share: float) -> None:
         self.share = share
 
+    def _is_in_window(self, step: int, state: TrainerState) -> bool:
+        return state.max_steps - step < self.share * state.max_steps
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        """A run that was resumed with more steps has a later window. A mean that began before it starts again."""
+        for kept in parts["optimizer"].state.values():
+            if "average" in kept and not self._is_in_window(state.global_step - kept["averaged_steps"] + 1, state):
+                del kept["average"]
+
     @torch.no_grad()
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
-        is_late = state.max_steps - state.global_step < self.share * state.max_steps
+        if not self._is_in_window(state.global_step, state):
+            return
         for weight, kept in parts["optimizer"].state.items():
-            if not is_late:  # A run that was resumed with more steps averages its new end.
-                kept.pop("average", None)
-            elif "average" in kept:
+            if "average" in kept:
                 kept["averaged_steps"] += 1
                 kept["average"].lerp_(weight, 1 / kept["averaged_steps"])
             elif kept:

@@ -83,7 +83,8 @@ def stream_loss(
     if state.num_processes > 1:
         totals = reduce(totals.to(state.device), "sum")
     total, tokens = totals.tolist()
-    return {**loss_metrics(total / tokens), "tokens": int(tokens)}
+    unknown = {} if streams.corpus.unknown is None else {"unknown": streams.corpus.unknown}
+    return {**loss_metrics(total / tokens), "tokens": int(tokens), **unknown}
 
 
 def _own_share(streams: Streams, step: int, state: Any) -> tuple[dict[str, Any] | None, int]:

@@ -1,11 +1,12 @@
 """Where a corpus comes from: files, folders and tables, or a `datasets` object."""
 
+import filecmp
 import glob
 import hashlib
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
@@ -71,6 +72,22 @@ class Source:
         import datasets  # It is slow to import, and files do without it.
 
         return cls([f"{name} ({split})"], text_column, dataset=datasets.load_dataset(name, config_name, split=split))
+
+    def without(self, held_out: "Source") -> Self:
+        """This source less the files of `held_out`, and any copies of them, that a folder or pattern brought in."""
+        named = [Path(location) for location in self.locations]
+
+        def is_held_out(file: Path) -> bool:
+            if file in named:
+                if any(map(file.samefile, held_out.files)):
+                    raise ValueError(f"{file} is both training and validation data. Hold a part of it out.")
+                return False
+            return any(filecmp.cmp(file, other, shallow=False) for other in held_out.files)
+
+        files = [file for file in self.files if not is_held_out(file)]
+        if self.files and not files:
+            raise ValueError(f"Every file in {self.name} is also validation data, so none is left to train on.")
+        return replace(self, files=files)
 
     @property
     def name(self) -> str:

@@ -1,6 +1,8 @@
 """Cutting a corpus into contiguous streams, and carrying each stream's memory from batch to batch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from operator import itemgetter
 from typing import Any, Protocol
 
@@ -12,6 +14,8 @@ from transformers import PreTrainedModel
 
 from ..inference.scoring import left_to_right_inputs
 from ..modeling.memory import Memory
+from ..runs.processes import from_all
+from ..tokenization.unknown_tokens import check_unknown_share
 from .corpus import Corpus
 
 
@@ -107,6 +111,7 @@ class Streams(Dataset[dict[str, Any]]):
     def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, lanes: int = 1, seed: int = 0) -> None:
         if batch_size < 1:
             raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
+        check_unknown_share(corpus.unknown, corpus.name)
         self.corpus, self.objective, self.batch_size, self.lanes = corpus, objective, batch_size, lanes
         self.seed, self.epoch = seed, 0
         self.steps = objective.steps(len(corpus), batch_size * lanes)
@@ -149,6 +154,8 @@ class MemoryCarrier:
 
     def __init__(self) -> None:
         self.mems: dict[int, Memory | None] = {}
+        self._loaded: dict[int, Memory] = {}
+        """The loaded lanes that this process has not run. Some belong to other processes."""
 
     def __call__(self, model: PreTrainedModel, batch: dict[str, Any], **arguments: object) -> Any:
         """The model's output.
@@ -160,19 +167,25 @@ class MemoryCarrier:
         """
         inputs = dict(batch)
         lane, restart = inputs.pop("lane"), inputs.pop("restart")
+        if lane in self._loaded:  # accelerate loads a state onto the CPU.
+            self.mems[lane] = self._loaded.pop(lane).to(inputs["input_ids"].device)
         output = model(**inputs, **arguments, mems=None if restart else self.mems.get(lane), return_dict=True)
         self.mems[lane] = output.mems
         return output
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Each lane's memory [layers, M, B, C] and, if resets have hidden a part of it, its mask [B, M]."""
-        state = {}
-        for lane, mems in self.mems.items():
-            if mems is not None:
-                state[str(lane)] = torch.stack(list(mems))
-                if mems.attention_mask is not None:
-                    state[f"{lane}.attention_mask"] = mems.attention_mask.contiguous()
-        return state
+        """Each lane's memory [layers, M, B, C] and, if resets have hidden a part of it, its mask [B, M].
+
+        It holds the lanes of all processes, because `accelerator.save_state` writes only the first one's result. So
+        every process must call it, as `save_state` does.
+        """
+        own = {name: tensor.cpu() for name, tensor in memory_tensors(self.mems).items()}
+        lanes, states = zip(*from_all((list(self.mems), own)), strict=True)
+        used = list(chain.from_iterable(lanes))
+        if len(set(used)) < len(used):
+            raise ValueError("Several processes use the same lane. Give `Streams` a lane for each process.")
+        waiting = {lane: mems for lane, mems in self._loaded.items() if lane not in used}
+        return memory_tensors(waiting) | {name: tensor for state in states for name, tensor in state.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """Restore the memories.
@@ -181,7 +194,19 @@ class MemoryCarrier:
             state: What `state_dict` returned.
         """
         lanes = filter(str.isdigit, state)
-        self.mems = {int(lane): Memory(state[lane].unbind(), state.get(f"{lane}.attention_mask")) for lane in lanes}
+        self.mems = {}
+        self._loaded = {int(lane): Memory(state[lane].unbind(), state.get(f"{lane}.attention_mask")) for lane in lanes}
+
+
+def memory_tensors(by_lane: Mapping[int, Memory | None]) -> dict[str, Tensor]:
+    """The form in which memories are stored: see `MemoryCarrier.state_dict`."""
+    tensors = {}
+    for lane, mems in by_lane.items():
+        if mems is not None:
+            tensors[str(lane)] = torch.stack(list(mems))
+            if mems.attention_mask is not None:
+                tensors[f"{lane}.attention_mask"] = mems.attention_mask.contiguous()
+    return tensors
 
 
 def labels_of(batch: dict[str, Any]) -> Tensor:

@@ -1,9 +1,10 @@
 """Finding a task's splits, in files, in the benchmark's own folder or on the Hub."""
 
 import logging
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ SPLITS = {"train": ("train",), "validation": ("validation", "valid", "val", "dev
 """With the names that a Hub data set may have for each."""
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
 CONLL_SUFFIXES = (".annotated", ".conll", ".txt", ".conllu")
+NAME_THE_FILES = "Name each file with --train-file, --validation-file or --file."
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class TaskData:
             raise FileNotFoundError(
                 f"The task {self.task.name} has no {split} data. Pass its file, --data-dir or --dataset-name."
             )
-        expected = _patterns(self.task, split)[""][0]
+        expected = _file_names(self.task, split)[""][0]
         raise FileNotFoundError(
             f"{self.data_dir} has no {split} split for the task {self.task.name}: expected {expected}."
         )
@@ -116,13 +118,22 @@ class TaskData:
         inner = Path(self.data_dir, self.task.folder)
         folder = inner if inner.is_dir() else Path(self.data_dir)
         found: dict[str, Source] = {}
-        for part, patterns in _patterns(self.task, split).items():
-            paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
-            if path := next(paths, None):
-                found[part] = path
+        for part, names in _file_names(self.task, split).items():
+            if paths := _matches(self.task, split, folder, names):
+                found[part] = paths[0]
+                if len(paths) > 1:
+                    listed = ", ".join(path.name for path in paths)
+                    raise ValueError(f"{folder} has several files for the {split} split: {listed}. {NAME_THE_FILES}")
             elif found:
-                logger.warning("%s has no %s, so that set is left out.", folder, patterns[0])
+                logger.warning("%s has no %s, so that set is left out.", folder, names[0])
         return found if "" in found else {}
+
+    def check_splits_apart(self) -> None:
+        """Refuse one file as both training and validation data."""
+        training, validation = (self.sources(split, required=False).values() for split in ("train", "validation"))
+        for first, second in product(training, validation):
+            if isinstance(first, Path) and isinstance(second, Path) and first.resolve() == second.resolve():
+                raise ValueError(f"{first} is both training and validation data. Use --validation-split instead.")
 
 
 def check_limit(limit: int | None) -> None:
@@ -130,19 +141,42 @@ def check_limit(limit: int | None) -> None:
         raise ValueError(f"The number of samples must be at least 1, not {limit}.")
 
 
-def _patterns(task: Task, split: str) -> dict[str, list[str]]:
-    """The names of a split's files in the benchmark's own layout."""
+def _file_names(task: Task, split: str) -> dict[str, list[str]]:
+    """The names of a split's files in the benchmark's own layout, best first. For CoNLL it is only an example."""
     short = "dev" if split == "validation" else split
     if task.name == "mnli" and split != "train":
         return {"": [f"{short}_matched.tsv"], "mismatched": [f"{short}_mismatched.tsv"]}
     versions = ["1.1", *["2.0"] * (split == "train")] if task.name == "squad" else ["2.0"]
-    words = dict.fromkeys([short, split, split[:5]])
-    patterns = {
+    names = {
         "glue": [f"{short}.tsv"],
         "squad": [f"{short}-v{version}.json" for version in versions],
         "race": [short],
         "imdb": ["train" if split == "train" else "test"],
-        "conll": [f"*{word}*{suffix}" for suffix in (*CONLL_SUFFIXES, *TABLE_SUFFIXES) for word in words],
-        "table": [f"{word}{suffix}" for word in words for suffix in TABLE_SUFFIXES],
+        "conll": [f"{short}.conll"],
+        "table": [f"{short}.csv"],
     }
-    return {"": patterns[task.layout]}
+    return {"": names[task.layout]}
+
+
+def _matches(task: Task, split: str, folder: Path, names: list[str]) -> list[Path]:
+    """The files that may hold a split. A benchmark has fixed names. A user's file has the split's word in its name."""
+    if task.layout not in ("conll", "table"):
+        return [folder / name for name in names if (folder / name).exists()][:1]
+    suffixes = TABLE_SUFFIXES + CONLL_SUFFIXES * (task.layout == "conll")
+    files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in suffixes]
+    if task.layout == "table":
+        return [path for path in files if path.stem.lower() in SPLITS[split]]
+    found = [path for path in files if split in _splits_named(path)]
+    if task.name == "wnut17":  # Its test set also comes without the tags.
+        found = [path for path in found if path.suffix == ".annotated"] or found
+    for path in found:
+        if len(splits := _splits_named(path)) > 1:
+            raise ValueError(f"The name of {path} fits the splits {' and '.join(splits)}. {NAME_THE_FILES}")
+    return found
+
+
+def _splits_named(path: Path) -> list[str]:
+    """The splits that are whole words of a file's name, as in `wnut17train` and `myDevSet`, but not in `devices`."""
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", path.stem)]
+    stems = {re.sub(r"(ing|elopment)?(set|data)?$", "", word) for word in words}
+    return [split for split, names in SPLITS.items() if stems & set(names)]

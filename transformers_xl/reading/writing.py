@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
@@ -43,6 +44,8 @@ def write_table(path: Path, records: Iterable[Record], quoted: bool = True) -> N
             _write_json(draft, records, is_array=suffix == ".json")
         else:
             _write_delimited(draft, records, "\t" if suffix == ".tsv" else ",", quoted)
+        if path.exists():  # The file that is replaced may have been private.
+            shutil.copymode(path, draft)
         draft.replace(path.resolve())
 
 

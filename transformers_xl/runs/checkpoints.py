@@ -5,32 +5,38 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainingArguments
 
-from ..modeling.privacy import open_repository
 from . import folders
 from .processes import from_all, mirror, staging_in, writes_to
 from .progress import without_library_bars
-from .record import STATE, Checkpoint, Record, checkpoints_in, whole_checkpoint
-from .sharding import ShardingTrainer
+from .record import FORMAT, STATE, Checkpoint, Record, checkpoints_in, whole_checkpoint
+from .supported import EVERY_TRAINER, Rules, check_arguments, set_metric_direction
+from .uploading import UploadingTrainer
 from .watch import Watch
 
 logger = logging.getLogger(__name__)
 
 
-class ResumingTrainer(ShardingTrainer):
+class ResumingTrainer(UploadingTrainer):
     """Writes each checkpoint aside and moves it in whole, stops when the loss is not finite, and saves on a signal.
 
     A callback with the methods `save_checkpoint(folder)` and `load_checkpoint(folder)` adds its own state.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.record, self.watch = Record(), Watch(self)
+    unsupported: ClassVar[Rules] = {}
+
+    def __init__(self, model: Any = None, args: TrainingArguments | None = None, *more: Any, **kwargs: Any) -> None:
+        if args is not None:
+            check_arguments(args, {**EVERY_TRAINER, **self.unsupported})
+            set_metric_direction(args)
+        super().__init__(model, args, *more, **kwargs)
+        self.record, self.watch = Record(format=FORMAT), Watch(self)
         self.add_callback(self.watch)
         self.is_writer = self.is_world_process_zero()
         self._limit = self.args.save_total_limit
@@ -45,11 +51,14 @@ class ResumingTrainer(ShardingTrainer):
 
         Args:
             resume_from_checkpoint: A checkpoint. True, or a run's folder, stands for its last whole one.
+                By default it is the one in the arguments.
         """
         path = None
+        if resume_from_checkpoint is None:
+            resume_from_checkpoint = self.args.resume_from_checkpoint
         if resume_from_checkpoint:
             asked = self.folder if resume_from_checkpoint is True else Path(resume_from_checkpoint)
-            if checkpoint := whole_checkpoint(asked, self.args.save_only_model):
+            if checkpoint := whole_checkpoint(asked):
                 path, self.record.run = checkpoint.path, checkpoint.record.run
             elif resume_from_checkpoint is not True and not asked.is_dir():
                 raise FileNotFoundError(f"There is no checkpoint at {asked}.")
@@ -118,16 +127,6 @@ class ResumingTrainer(ShardingTrainer):
     def _get_output_dir(self, trial: object) -> str:
         return str(self._staging or super()._get_output_dir(trial))
 
-    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
-        """The Hub applies `private` only to a repository that it creates, so a public one is refused."""
-        super().init_hf_repo(*args, **kwargs)
-        if self.is_world_process_zero() and self.args.hub_private_repo:
-            open_repository(str(self.hub_model_id), True, self.args.hub_token)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self._staging is None:
-            super()._push_from_checkpoint(checkpoint_folder)
-
     @contextmanager
     def saving(self, what: str) -> Iterator[None]:
         """torch and safetensors each have their own error for a full disk.
@@ -165,8 +164,7 @@ class ResumingTrainer(ShardingTrainer):
                 folders.publish(staged, path, Checkpoint(path).files())
         from_all(None)  # No node deletes a checkpoint before every node has the new one.
         self.watch.last_good = path
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(str(path))
+        self.push_checkpoint(path)
         if self.is_writer:
             self.remove_old_checkpoints(folder)
         from_all(None)

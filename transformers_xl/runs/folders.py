@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 MANIFEST = ".written.json"
-SWAP = ".swap"
+SWAP = ".transformers-xl-swap"
 TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".distcp")
 """These are large and nobody edits them, so the manifest holds their size in place of a hash."""
 NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL)

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..hub.cards import model_card
+from ..hub.cards import CARD, model_card
+from ..hub.model_files import TOKENIZER_FILES, free_name
 from . import folders
 from .checkpoints import ResumingTrainer
 from .processes import from_all, mirror
@@ -17,7 +18,7 @@ from .record import checkpoints_in
 logger = logging.getLogger(__name__)
 CARD_SETTINGS = ("learning_rate", "weight_decay", "warmup_steps", "seed")
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "generation_config.json")
-CARD, RESULTS, CURVE = "README.md", "results.json", "loss.png"
+RESULTS, CURVE = "results.json", "loss.png"
 
 
 def model_files_in(folder: Path) -> list[str]:
@@ -46,34 +47,12 @@ def check_folder(folder: Path, overwrite: bool, tokenizer: str | None) -> None:
         )
 
 
-def unrecorded_results(folder: Path) -> dict[str, object] | None:
-    """The results of a run that finished without a manifest."""
-    try:
-        results = json.loads((folder / RESULTS).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
-    is_ours = isinstance(results, dict) and {"steps", "train_loss", "train_seconds"} <= results.keys()
-    return results if is_ours and not folders.listed(folder) else None
-
-
 def replaceable(folder: Path) -> set[str]:
-    """An earlier run's files. Without a manifest, its results and its card are known by their content."""
+    """An earlier run's files."""
     ours = folders.written_by_us(folder)
     if (folder / "config.json").exists():  # Left there, these would be read as part of the new model.
-        ours |= {*MODEL_FILES, "added_tokens.json", "special_tokens_map.json"}
-    if unrecorded_results(folder) is not None:
-        card = (folder / CARD).read_bytes().rstrip() if (folder / CARD).is_file() else b""
-        ours |= {RESULTS, *[CARD] * (b"\nmodel_id = " in card and card.rpartition(b"\n")[2].startswith(b"| seed |"))}
+        ours |= {*MODEL_FILES, *TOKENIZER_FILES}
     return ours
-
-
-def free_name(name: str, folder: Path, ours: set[str]) -> str:
-    """`name`, or if the user has such a file, one like `README.1.md`."""
-    path, number = Path(name), 0
-    while name not in ours and (folder / name).exists():
-        number += 1
-        name = path.with_suffix(f".{number}{path.suffix}").as_posix()
-    return name
 
 
 def save(
@@ -90,8 +69,10 @@ def save(
     trainer.save_model(str(staging), _internal_call=True)
     if trainer.is_world_process_zero():
         (staging / "training_args.bin").unlink(missing_ok=True)  # A pickle, which nothing needs to load the model.
-        settings = {"steps": results["steps"], "batch_size": trainer.record.batch}
-        settings |= {name: getattr(trainer.args, name) for name in CARD_SETTINGS}
+        args = trainer.args  # --auto-find-batch-size may have lowered their batch size.
+        batch = trainer._train_batch_size * args.gradient_accumulation_steps * args.world_size
+        settings = {"steps": results["steps"], "batch_size": batch}
+        settings |= {name: getattr(args, name) for name in CARD_SETTINGS}
         model: Any = trainer.model
         model_card(model.config, str(folder), origin, results=scores, settings=settings, **card).save(staging / CARD)
         draw_loss(trainer.state.log_history, staging / CURVE)

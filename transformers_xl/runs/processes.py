@@ -16,7 +16,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 from .folders import files_in
 
 T = TypeVar("T")
-STAGING = ".staging"
+STAGING = ".transformers-xl-staging"
 CHUNK_BYTES = 2**26
 
 

@@ -11,25 +11,29 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from ..hub.model_files import model_files
 from . import folders
 from .processes import from_all
 
 logger = logging.getLogger(__name__)
-RECORD = ".run.json"
+RECORD = "run_record.json"
+HIDDEN_RECORD = ".run.json"
+"""Its name in format 2, which `cp checkpoint/*` left behind."""
+FORMAT = 3
 STATE = "trainer_state.json"
 WEIGHTS = ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*", "global_step*")
 PROGRESS = [("optimizer*", "global_step*"), ("scheduler.pt", "global_step*"), ("rng_state*.pth",)]
-TRAINER_FILES = re.compile(
-    r"(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.json|trainer_state\.json|training_args\.bin|spiece\.model"
-    r"|(adapter_model|model|memory_).*\.safetensors(\.index\.json)?|(optimizer|scheduler|scaler)\.pt|rng_state.*\.pth"
+TRAINING_STATE = re.compile(
+    r"(trainer_state|run_record)\.json|training_args\.bin|(memory_\d+|training_head)\.safetensors"
+    r"|(optimizer|scheduler|scaler)\.pt|rng_state.*\.pth|global_step.*"
 )
-"""What is removed from a checkpoint that has no manifest, besides the model's code."""
+"""What is removed from a checkpoint that has no manifest, besides the model."""
 _NAME = re.compile(r"checkpoint-(\d+)")
 
 
 @dataclass
 class Record:
-    """Stored as `.run.json` in each checkpoint and beside the final model."""
+    """Stored in each checkpoint and beside the final model."""
 
     run: str = ""
     """Tells this run's checkpoints from another's."""
@@ -46,14 +50,17 @@ class Record:
     data: dict[str, str] = field(default_factory=dict)
     kept: dict[str, Any] = field(default_factory=dict)
     results: dict[str, Any] | None = None
+    format: int = 2
+    """The format in which the run began. A run keeps the splits of its data, and all else that its format implies."""
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
         """An empty record if the folder has none."""
         try:
-            return cls(**json.loads((folder / RECORD).read_bytes()))
+            path = folder / (RECORD if (folder / RECORD).exists() else HIDDEN_RECORD)
+            return cls(**json.loads(path.read_bytes()))
         except (FileNotFoundError, json.JSONDecodeError):
-            return cls()
+            return cls(format=1)
 
     def write(self, folder: Path) -> None:
         (folder / RECORD).write_text(json.dumps(asdict(self), indent=1))
@@ -73,19 +80,26 @@ class Checkpoint:
         numbered = _NAME.fullmatch(self.path.name)
         return self.record.serial, int(numbered[1]) if numbered else 0
 
-    def is_whole(self, weights_suffice: bool) -> bool:
+    @property
+    def has_optimizer(self) -> bool:
+        """False for a checkpoint of `--save-only-model`."""
+        return self._has(*PROGRESS)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all that was written to it. Without a manifest, that is all that a resume needs."""
         names = list(folders.listed(self.path))
-        required = [(STATE,), WEIGHTS, *([] if weights_suffice or names else PROGRESS)]
-        complete = all(any(any(self.path.glob(pattern)) for pattern in patterns) for patterns in required)
+        complete = self._has((STATE,), WEIGHTS) and bool(names or self.has_optimizer)
         return complete and all(map(_is_readable, [self.path / name for name in names] or self.path.iterdir()))
+
+    def _has(self, *required: tuple[str, ...]) -> bool:
+        return all(any(any(self.path.glob(pattern)) for pattern in patterns) for patterns in required)
 
     def files(self) -> list[str]:
         """Those that a run wrote here, as opposed to the user."""
-        return list(folders.listed(self.path)) or [
-            name
-            for name in folders.files_in(self.path)
-            if TRAINER_FILES.fullmatch(name) or name.endswith(".py") or name.startswith("global_step")
-        ]
+        if (listed := folders.listed(self.path)) or not self.path.is_dir():
+            return list(listed)
+        return [*model_files(self.path), *filter(TRAINING_STATE.fullmatch, folders.files_in(self.path))]
 
     def remove(self) -> None:
         """The state goes first, so that what a kill leaves is not taken for whole."""
@@ -115,7 +129,7 @@ def checkpoints_in(folder: Path) -> list[Checkpoint]:
     return sorted(found, key=lambda checkpoint: checkpoint.age, reverse=True)
 
 
-def whole_checkpoint(path: Path, weights_suffice: bool = False) -> Checkpoint | None:
+def whole_checkpoint(path: Path) -> Checkpoint | None:
     """The checkpoint at `path`, or else the newest before it, that every process finds whole.
 
     For a run's folder it is the newest of all, or None if that run has not got as far as its first.
@@ -129,7 +143,7 @@ def whole_checkpoint(path: Path, weights_suffice: bool = False) -> Checkpoint | 
     runs = [checkpoint.record.run for checkpoint in candidates if (checkpoint.path / STATE).exists()]
     whole = {}
     for checkpoint in candidates:
-        if checkpoint.is_whole(weights_suffice) and checkpoint.record.run == runs[0]:
+        if checkpoint.is_whole and checkpoint.record.run == runs[0]:
             whole[checkpoint.record.run, checkpoint.age] = checkpoint
     everywhere = from_all(list(whole))
     chosen = next((whole[key] for key in everywhere[0] if all(key in keys for keys in everywhere)), None)
@@ -139,4 +153,9 @@ def whole_checkpoint(path: Path, weights_suffice: bool = False) -> Checkpoint | 
         raise FileNotFoundError(f"The nodes have no checkpoint in common in {path}. Copy one node's to the others.")
     if chosen is None and (runs or _NAME.fullmatch(path.name)):
         raise FileNotFoundError(f"There is no whole checkpoint at {path}.")
+    if chosen and not chosen.has_optimizer:
+        raise ValueError(
+            f"Cannot resume from {chosen.path}: it was saved with --save-only-model, so it has no optimizer state. "
+            "To train it further, pass it as --model to a new run."
+        )
     return chosen

@@ -16,13 +16,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 import numpy as np
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments, set_seed
 
-from ..hub.pushing import push
-from . import output, processes, settings
+from ..hub.pushing import push, wants_privacy
+from . import first_format, output, processes, settings
 from .checkpoints import ResumingTrainer
 from .loading import load_config, load_tokenizer
 from .presets import Preset
 from .progress import Progress
-from .record import Checkpoint, Record, checkpoints_in, whole_checkpoint
+from .record import FORMAT, Checkpoint, Record, checkpoints_in, whole_checkpoint
+from .supported import is_better_when_greater, refuse_unused, without_refused
 from .watch import Interrupted
 
 logger = logging.getLogger(__name__)
@@ -30,8 +31,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Results = dict[str, Any]
 LAST_CHECKPOINT = ("true", "last", "latest", "auto")
-UNRECORDED_RECIPE = ("tokenizer", "eval_mem_len", "seq_len", "reuse_len", "num_predict", "vocab_size")
-"""All that a preset's `data` could hold for a run that has no record."""
+ABOUT_ONE_LAUNCH = ("output_dir", "overwrite_output_dir", "public")
+"""The jobs' own options that a run does not store."""
 
 
 class _AlreadyFinished(Exception):
@@ -83,18 +84,20 @@ class Run(ExitStack):
         self.folder = Path(given["output_dir"]).expanduser()
         self._typed = {name: value for name, value in given.items() if name not in defaults}
         options = {name: value for name, value in given.items() if name in defaults and value is not None}
+        self._given_names = {name for name, value in given.items() if value is not None}
         processes.join(self._typed)
         self._found = self._find_checkpoint(bool(given.get("overwrite_output_dir")), options.get("tokenizer"))
         self.checkpoint = self._found and self._found.path
-        stored = self._stored = self._found.record if self._found else Record(processes.from_all(uuid.uuid4().hex)[0])
+        new = Record(processes.from_all(uuid.uuid4().hex)[0], format=FORMAT)
+        stored = self._stored = self._found.record if self._found else new
         if stored.job not in (None, job):
             raise ValueError(f"{self.checkpoint} belongs to a run of `{stored.job}`, not of `{job}`.")
 
-        own = [name for name in defaults if name not in ("output_dir", "overwrite_output_dir")]
+        own = [name for name in defaults if name not in ABOUT_ONE_LAUNCH]
         self.options = {**defaults, **{name: stored.options[name] for name in own if name in stored.options}, **options}
         if missing := [name for name, value in self.options.items() if value is inspect.Parameter.empty]:
             raise ValueError(f"{settings.flag(missing[0])} is required, unless a run that recorded it is resumed.")
-        self.given = stored.given | self._typed
+        self.given = without_refused(stored.given) | self._typed
         self.record = replace(stored, job=job, data=dict(stored.data), kept=dict(stored.kept))
         self.record.options = {name: settings.plain(self.options[name]) for name in own}
         self.record.given = settings.storable(self.given)
@@ -107,7 +110,7 @@ class Run(ExitStack):
         request, found = self._typed.get("resume_from_checkpoint"), None
         if request and str(request).lower() != "false":
             path = self.folder if str(request).lower() in LAST_CHECKPOINT else Path(request).expanduser()
-            found = whole_checkpoint(path, bool(self._typed.get("save_only_model")))
+            found = whole_checkpoint(path)
             if found is None and path.resolve() != self.folder.resolve():
                 raise FileNotFoundError(f"There is no checkpoint at {path}.")
             if found is None and (path / "config.json").exists() and not overwrite:
@@ -133,6 +136,15 @@ class Run(ExitStack):
             )
         self._applied += changed.values()
 
+    @property
+    def is_new_format(self) -> bool:
+        """False for a run that began in format 1 or 2. It keeps its splits and its set of trained parameters."""
+        return self.record.format >= 3
+
+    def refuse_unused(self, reason: str, **options: object) -> None:
+        """Refuse options that this launch was given and that would be ignored. Stored ones are left alone."""
+        refuse_unused(reason, **{name: value for name, value in options.items() if name in self._given_names})
+
     def keep(self, name: str, make: Callable[[], T]) -> T:
         """A JSON value that is made when the run begins, and is the same on every resume."""
         if name not in self.record.kept:
@@ -145,7 +157,7 @@ class Run(ExitStack):
         def fields() -> dict[str, Any] | None:
             preset = cast(Preset | None, make())
             if preset and self.checkpoint:
-                preset = replace(preset, data={k: v for k, v in preset.data.items() if k in UNRECORDED_RECIPE})
+                preset = first_format.recipe_of_that_time(preset)
             return asdict(preset) if preset else None
 
         stored = self.keep("recipe", fields)
@@ -179,13 +191,18 @@ class Run(ExitStack):
             allowed = may_change or self._typed.get("ignore_data_skip")
             self._accept({name: f"the {name} has changed, in content or in order"}, refused=() if allowed else [name])
 
+    def check_validation_data(self, parts: Iterable[object]) -> None:
+        """It may change on a resume, unless the best checkpoint is still to be picked by it."""
+        may_change = not self.arguments.load_best_model_at_end or self.finished_results is not None
+        self.check_data("validation data", parts, may_change)
+
     def training_arguments(self, defaults: Mapping[str, object]) -> TrainingArguments:
         """The user's arguments over the recipe's `defaults`, or on a resume over the stored ones."""
-        count, stored, batch = len(processes.from_all(None)), self._stored.arguments, self._stored.batch
+        stored: Mapping[str, Any] = without_refused(self._stored.arguments)
+        count, batch = len(processes.from_all(None)), self._stored.batch
         if self.checkpoint and not self._stored.job:
             logger.warning("%s has no record of its data and options. Pass the same as before.", self.checkpoint)
-            stored, former_count = settings.pickled_arguments(self.checkpoint)
-            batch = stored.get(settings.PER_DEVICE, 0) * stored.get(settings.ACCUMULATION, 0) * former_count
+            stored, batch = first_format.stored_arguments(self.checkpoint)
         if batch:
             merged = settings.resumed_arguments(
                 {**defaults, **stored} if not self._stored.job else stored, batch, self._typed, count
@@ -193,6 +210,10 @@ class Run(ExitStack):
         else:
             merged = settings.new_arguments(defaults, self.given, count)
         made = self.arguments = settings.on_this_machine(self.folder, merged)
+        made.hub_private_repo = wants_privacy(self.options["public"], self._typed.get("hub_private_repo"))
+        if made.hub_private_repo is None and merged.get("hub_private_repo"):  # The run began with it.
+            made.hub_private_repo = True
+        self._refuse_ignored_arguments(made)
         self.record.arguments = settings.storable(merged)
         self.record.batch = made.train_batch_size * made.gradient_accumulation_steps * made.world_size
         self._resized = False
@@ -211,22 +232,47 @@ class Run(ExitStack):
         set_seed(made.seed)
         return made
 
-    def _final_results(self) -> Results | None:
+    def _refuse_ignored_arguments(self, made: TrainingArguments) -> None:
+        typed, metric = self._typed, made.metric_for_best_model
+        if typed.get("do_train") is False:
+            raise ValueError(f"`{self.record.job}` always trains. Use `evaluate` or `predict` on a trained model.")
+        if not made.push_to_hub:
+            self.refuse_unused("without --push-to-hub", public=self.options["public"])
+        if made.eval_strategy == "no" and typed.get("metric_for_best_model"):
+            raise ValueError("--metric-for-best-model needs evaluations during training. Pass --eval-steps.")
+        if metric and typed.get("greater_is_better") not in (None, is_better_when_greater(metric)):
+            better = "greater" if is_better_when_greater(metric) else "lower"
+            raise ValueError(f"A {better} {metric} is better, so leave --greater-is-better out.")
+
+    def check_do_eval(self, has_validation_data: bool) -> None:
+        """A job scores its validation data whenever it has any, so `--do-eval` can only agree with that."""
+        if self._typed.get("do_eval") is True and not has_validation_data:
+            raise ValueError("--do-eval needs validation data. Pass --validation-file.")
+        if self._typed.get("do_eval") is False and has_validation_data:
+            raise ValueError("Validation data is always scored. For no evaluation, leave that data out.")
+
+    @functools.cached_property
+    def finished_results(self) -> Results | None:
         """The results in the folder, if they came from the checkpoint that the run goes on from."""
-        if not self._found or self._resized or not (self.folder / "config.json").exists():
-            return None
         final = Record.read(self.folder)
-        if final.results is not None:
-            return final.results if (final.run, final.serial) == (self._stored.run, self._stored.serial) else None
-        results = None if self._stored.job else output.unrecorded_results(self.folder)
-        return results if results and results["steps"] == self._found.age[1] else None
+        is_finished = self._found and not self._resized and (self.folder / "config.json").exists()
+        is_finished = is_finished and (final.run, final.serial) == (self._stored.run, self._stored.serial)
+        results = processes.from_all(final.results if is_finished else None)
+        return results[0] if all(results) else None
+
+    def _asks_for_other_scores(self) -> bool:
+        """Whether this launch evaluates or predicts on other data, or in another way, than the finished run did."""
+        final, record = Record.read(self.folder), self.record
+        changed = settings.differences(final.options, record.options, final.options.keys() & record.options.keys())
+        changed |= settings.differences(final.arguments, record.arguments, ("per_device_eval_batch_size", "do_predict"))
+        return bool(changed) or final.data != record.data
 
     def train(self, trainer: ResumingTrainer) -> Results:
-        """Train to the end. A run that had reached it returns from the job here, with its stored results."""
-        if all(results := processes.from_all(self._final_results())):
+        """Train to the end. A run that had reached it returns from the job here, unless it needs new scores."""
+        if self.finished_results is not None and not any(processes.from_all(self._asks_for_other_scores())):
             ignored = f" Not applied: {'; '.join(self._applied)}." if self._applied else ""
             logger.warning("The run in %s has finished. To train on, raise --max-steps.%s", self.folder, ignored)
-            raise _AlreadyFinished(results[0])
+            raise _AlreadyFinished(self.finished_results)
         if self.checkpoint and processes.rank() == 0:
             logger.warning("Resuming from %s%s", self.checkpoint, "".join(f"; {text}" for text in self._applied) + ".")
         trainer.record = self.record
@@ -238,10 +284,15 @@ class Run(ExitStack):
         except Interrupted as stop:
             words = ["transformers-xl", str(self.record.job), "--output-dir", str(self.folder)]
             words += ["--resume-from-checkpoint", *["--push-to-hub"] * self.arguments.push_to_hub]
+            words += ["--public"] * self.options["public"]
+            if self.arguments.save_only_model:  # Such a checkpoint cannot be resumed.
+                raise
             launcher = " with the same launcher" * (self.arguments.world_size > 1)
             raise Interrupted(f"{stop} To go on{launcher}: {shlex.join(words)}", stop.signal_number) from None
         self.staging = self.enter_context(processes.staging_in(self.folder, trainer.is_writer))
         trainer.unshard()
+        if self.finished_results is not None:
+            return {name: self.finished_results[name] for name in ("steps", "train_loss", "train_seconds")}
         logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         return {
             "steps": outcome.global_step,

@@ -26,12 +26,6 @@ NOT_STORED = (
     *("ddp_backend", "disable_tqdm", "accelerator_config", "parallelism_config"),
 )
 """They are about one launch on one machine."""
-FROM_PICKLE = (
-    *(*FIXED, *LENGTH, PER_DEVICE, ACCUMULATION, "learning_rate", "warmup_steps", "lr_scheduler_kwargs"),
-    *("max_grad_norm", "bf16", "fp16", "load_best_model_at_end", "save_total_limit", "per_device_eval_batch_size"),
-    *(f"{what}_{how}" for what in ("logging", "eval", "save") for how in ("strategy", "steps")),
-)
-"""What is taken from the `training_args.bin` of a checkpoint that has no record."""
 
 
 def flag(name: str) -> str:
@@ -124,8 +118,9 @@ def _same_file(old: object, new: object) -> bool:
 
 def on_this_machine(output_dir: Path, arguments: Mapping[str, Any]) -> TrainingArguments:
     """Every disk gets a copy of what the first process saves, so no other process needs to."""
+    handled_by_the_run = {"save_on_each_node": False, "resume_from_checkpoint": None}
     machine = {"use_cpu": not torch.accelerator.is_available()}
-    made = TrainingArguments(**{**machine, **arguments, "output_dir": str(output_dir), "save_on_each_node": False})
+    made = TrainingArguments(**{**machine, **arguments, "output_dir": str(output_dir), **handled_by_the_run})
     use_one_gpu(made)
     return made
 
@@ -139,26 +134,3 @@ def use_one_gpu(arguments: TrainingArguments) -> None:
             arguments.n_gpu,
         )
         arguments._n_gpu = 1
-
-
-class _Inert:
-    """Stands in for every class in a pickle, so that reading it runs nothing."""
-
-    def __init__(self, *values: Any) -> None:
-        self.values = values
-
-
-def pickled_arguments(checkpoint: Path) -> tuple[dict[str, Any], int]:
-    """The arguments in a checkpoint's `training_args.bin`, and the number of processes that wrote it."""
-    path = checkpoint / "training_args.bin"
-    processes = len(list(checkpoint.glob("rng_state_*.pth"))) or 1
-    if not path.exists():
-        return {}, processes
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in names]):
-        fields = vars(torch.load(path, weights_only=True))
-    values = {name: fields[name] for name in FROM_PICKLE if name in fields}
-    values |= {name: value.values[-1].lower() for name, value in values.items() if isinstance(value, _Inert)}  # Enums.
-    if "distributed_state" in fields:  # Only the first node's files may be here.
-        processes = vars(fields["distributed_state"]).get("num_processes", processes)
-    return values, processes * max(1, fields.get("_n_gpu", 1))

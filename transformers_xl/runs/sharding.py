@@ -102,5 +102,3 @@ class ShardingTrainer(Trainer):
                 self._save(output_dir, {name: weight for name, weight in weights.items() if name not in tied})
             finally:
                 model.__class__ = sharded_class
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

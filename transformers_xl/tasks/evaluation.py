@@ -6,8 +6,9 @@ from ..reading.files import PathLike
 from ..reading.labels import with_label_ids
 from ..reading.task_data import TaskData
 from ..runs.loading import load_config
+from ..runs.supported import refuse_unused
 from .catalogue import task_named
-from .models import model_labels, set_labels, trained_format, with_columns
+from .models import model_labels, set_labels, trained_format, unused_options, with_columns
 from .overview import say_what_was_labelled
 from .runner import score_parts
 
@@ -59,9 +60,11 @@ def evaluate_task(
         batch_size: Rows at a time.
         int8: Multiply in 8-bit integers on the CPU. That is faster, and changes the results slightly.
     """
+    options = dict(locals())
     config = load_config(model)
     columns = (text_column, text_pair_column, label_column)
     job = with_columns(task_named(task), *columns, config, header=header, labels=labels, separator=label_separator)
+    refuse_unused(f"on the task {job.name}", **unused_options(job, options))
     if job.layout == "glue" and split == "test":
         raise ValueError("GLUE's test labels are secret. `predict` writes the file to submit.")
     readings = TaskData(job, data_dir, {split: file}, dataset_name, dataset_config_name).read(split, max_eval_samples)

@@ -18,10 +18,11 @@ from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from . import holding_out, models
 from .catalogue import Task, task_named
+from .formats.tagging import are_bare_ids
 from .overview import say_what_was_labelled, show_first_example
 from .prediction import Inputs, write_test_predictions
-from .runner import score_parts
-from .targets import fold_scale, standardise
+from .runner import best_threshold, score_parts
+from .targets import RegressionTrainer, fold_scale, resume_scale, shifts_outside_the_head, standardise
 from .trainer import EarlyStopping, TaskTrainer, balanced_loss, training_features
 
 EVERY_TASK = {
@@ -38,7 +39,7 @@ FROM_SCRATCH = {
 }
 """A tiny preset has nothing to forget, so it learns far faster than a pretrained model may."""
 FROM_SCRATCH_EPOCHS = {"sst2": 1, "mnli": 1, "qqp": 1, "qnli": 1}
-LORA_RATE = 3e-4
+LORA_RATE, DEFAULT_LORA_RANK = 3e-4, 8
 MIN_TO_PICK_BY = 100
 """A smaller part of the training data says too little about which checkpoint is best."""
 WHERE_DATA_LIES = ("data_dir", "train_file", "validation_file", "test_file", "dataset_name", "dataset_config_name")
@@ -75,10 +76,11 @@ def finetune(
     class_weights: bool = False,
     early_stopping_patience: int | None = None,
     lora: bool = False,
-    lora_rank: int = 8,
+    lora_rank: int = DEFAULT_LORA_RANK,
     max_train_samples: int | None = None,
     max_eval_samples: int | None = None,
     config_overrides: Mapping[str, Any] | None = None,
+    public: bool = False,
     overwrite_output_dir: bool = False,
     **arguments: object,
 ) -> dict[str, Any]:
@@ -116,6 +118,7 @@ def finetune(
         max_train_samples: Train on only the first N examples.
         max_eval_samples: Validate on only the first N examples.
         config_overrides: Changes to the config, as in n_layer=4,dropout=0.2.
+        public: With --push-to-hub, make a new repository public. By default it is private.
         overwrite_output_dir: Replace an earlier run in the output folder.
         arguments: Any of `TrainingArguments`.
     """
@@ -131,22 +134,38 @@ def finetune(
     # A run goes on as it began. If its config names no split, it had none.
     began = models.remembered(load_config(run.checkpoint)) if run.checkpoint else None
     share = validation_split if began is None else began.get("validation_split", 0.0)
-    whole, training, validation, share = _splits(data, share, max_train_samples, max_eval_samples)
+    whole, training, validation, share = _splits(data, share, max_train_samples, max_eval_samples, run.is_new_format)
+    for_threshold: list[Example] = []
+    if job.name == "squad_v2" and run.is_new_format:
+        kept, for_threshold = holding_out.hold_out_for_threshold(job, training.examples)
+        training = replace(training, examples=kept)
+    if job.kind == "tagging" and are_bare_ids(label_names(job, whole)):
+        job = replace(job, metric="accuracy")
+    if not lora:
+        run.refuse_unused("without --lora", lora_rank=lora_rank != DEFAULT_LORA_RANK)
+    if not validation:
+        run.refuse_unused("without validation data", max_eval_samples=max_eval_samples)
+    run.refuse_unused(f"on the task {job.name}", **models.unused_options(job, run.options))
+    run.check_do_eval(bool(validation))
 
     defaults = _defaults(job, from_scratch=recipe is not None) | ({"learning_rate": LORA_RATE} if lora else {})
     if validation:
-        is_telling = not share or len(validation[""].examples) >= MIN_TO_PICK_BY or bool(early_stopping_patience)
+        is_asked_for = bool(early_stopping_patience or arguments.get("metric_for_best_model"))
+        is_telling = is_asked_for or not share or len(validation[""].examples) >= MIN_TO_PICK_BY
         defaults |= _checkpointing(job, arguments, is_telling)
     trainer_arguments = run.training_arguments(defaults)
     if early_stopping_patience is not None:
         if not validation or trainer_arguments.eval_strategy == "no":
             raise ValueError("--early-stopping-patience needs validation data, and evaluations during training.")
         if trainer_arguments.metric_for_best_model is None:
-            trainer_arguments.metric_for_best_model, trainer_arguments.greater_is_better = job.metric, True
+            trainer_arguments.metric_for_best_model = job.metric
+    if job.kind in ("regression", "multi-label", "answering"):
+        smoothing = trainer_arguments.label_smoothing_factor or None
+        run.refuse_unused(f"on the task {job.name}", label_smoothing_factor=smoothing)
+    if lora and trainer_arguments.push_to_hub and trainer_arguments.hub_strategy != "end":
+        raise ValueError("With --lora, --hub-strategy must be end: a checkpoint has adapters, and no whole model.")
     run.check_data("training data", _content([training]))
-    run.check_data(
-        "validation data", _content(validation.values()), may_change=not trainer_arguments.load_best_model_at_end
-    )
+    run.check_validation_data(_content(validation.values()))
     vocabulary = run.tokenizer(lambda: _tokenizer(tokenizer or model, recipe, training.examples))
     length = job.max_length if max_length is None else max_length
 
@@ -171,6 +190,8 @@ def finetune(
 
     start = model if lora else run.checkpoint or model  # A checkpoint of adapters lacks the model under them.
     form = models.make_format(job, models.new_head(job, config, start, qa_head), vocabulary, length, doc_stride)
+    models.check_max_length(form, max_length)
+    resume_scale(form.model)
     if job.name == "regression" and start == model:
         standardise(form, examples)
     say_what_was_labelled("Training data", training, examples, form)
@@ -179,11 +200,12 @@ def finetune(
     show_first_example(form, examples)
     features, cut = training_features(form, examples)
     smoothing = trainer_arguments.label_smoothing_factor
-    trainer = TaskTrainer(
+    trains_biases = run.is_new_format and shifts_outside_the_head(form.model)
+    trainer = (RegressionTrainer if job.name == "regression" else TaskTrainer)(
         form,
         trainer_arguments,
         layer_decay=(1.0 if recipe else job.layer_decay) if layer_decay is None else layer_decay,
-        model=(trained := models.with_adapters(form.model, lora_rank) if lora else form.model),
+        model=(trained := models.with_adapters(form.model, lora_rank, trains_biases) if lora else form.model),
         train_dataset=features,
         eval_dataset=held_out or None,
         compute_loss_func=balanced_loss(form, examples, smoothing) if class_weights else None,
@@ -197,7 +219,9 @@ def finetune(
         trainer.model = trained.merge_and_unload()
     fold_scale(form.model)
     batch_size = trainer_arguments.per_device_eval_batch_size
-    scores = score_parts(form, held_out, batch_size, calibrate=True)
+    if job.name == "squad_v2":
+        form.model.config.no_answer_threshold = best_threshold(form, for_threshold, batch_size)
+    scores = score_parts(form, held_out, batch_size)
     if tests:
         results["predictions"] = write_test_predictions(form, tests, batch_size, run.staging / "predictions")
     return run.finish(
@@ -212,10 +236,12 @@ def finetune(
 
 
 def _splits(
-    data: TaskData, share: float | None, max_training: int | None, max_validation: int | None
+    data: TaskData, share: float | None, max_training: int | None, max_validation: int | None, is_new_format: bool
 ) -> tuple[Reading, Reading, dict[str, Reading], float]:
     """All training data, what is trained on, the parts to validate on, and the share that was held out for those."""
     check_limit(max_training)
+    if is_new_format:
+        data.check_splits_apart()
     validation = data.read("validation", max_validation, required=False)
     if validation and share:
         raise ValueError(f"There is validation data in {validation[''].source}, so leave --validation-split out.")
@@ -223,12 +249,14 @@ def _splits(
     is_asked_for = bool(share)
     if share is None:
         share = holding_out.DEFAULT_SHARE * (not validation and len(whole.examples) >= holding_out.MIN_EXAMPLES)
-    kept, held = holding_out.hold_out(data.task, whole.examples, share) if share else (whole.examples, [])
+    kept, held = (
+        holding_out.hold_out(data.task, whole.examples, share, is_new_format) if share else (whole.examples, [])
+    )
     if held:
         source = f"{len(held):,} examples held out of {whole.source}"
         validation = {"": Reading(source, held[:max_validation], classes=whole.classes)}
     elif is_asked_for:
-        raise ValueError(f"{whole.source} has too few examples for a --validation-split of {share}.")
+        raise ValueError(f"{whole.source} has too few different texts for a --validation-split of {share}.")
     return whole, replace(whole, examples=kept[:max_training]), validation, share * bool(held)
 
 

@@ -1,6 +1,7 @@
 """Taking validation examples out of the training data."""
 
 import random
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
@@ -11,23 +12,42 @@ from .catalogue import Task
 DEFAULT_SHARE = 0.1
 MIN_EXAMPLES = 20
 """Fewer are split only on request."""
+THRESHOLD_SHARE, MIN_FOR_THRESHOLD, MAX_FOR_THRESHOLD = 0.05, 50, 2000
 
 
-def hold_out(task: Task, examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
-    """The examples to train on and those to validate on, each in the file's order, and the same for any seed.
+def hold_out(
+    task: Task, examples: Sequence[Example], share: float, is_new_format: bool = True
+) -> tuple[list[Example], list[Example]]:
+    """The examples to train on and those to hold out, each in the file's order, and the same for any seed.
 
-    Each class gives its share, and keeps at least one example. Examples with one text or passage stay together,
-    unless the texts are so few that nothing could be held out.
+    Each class gives its share, and keeps at least one example. Examples with the same text or passage stay together,
+    also if their spaces, letter case or Unicode forms differ. A run that began in format 1 or 2 compared texts exactly,
+    and split them if there was no other way. It must go on with that split.
     """
     if not 0 <= share < 1:
         raise ValueError(f"--validation-split must be at least 0 and below 1, not {share}.")
 
     def text_of(index: int) -> str:
-        return str([examples[index].get(field) for field in ("text", "text_pair", "words", "context")])
+        texts = [examples[index].get(field) for field in ("text", "text_pair", "words", "context")]
+        return str([_normalised(text) for text in texts if text is not None] if is_new_format else texts)
 
     classes = _rarest_classes(task, examples)
-    held = _drawn(classes, text_of, share) or _drawn(classes, int, share)
+    held = _drawn(classes, text_of, share) or (set() if is_new_format else _drawn(classes, int, share))
     return [row for index, row in enumerate(examples) if index not in held], [examples[i] for i in sorted(held)]
+
+
+def hold_out_for_threshold(task: Task, examples: list[Example]) -> tuple[list[Example], list[Example]]:
+    """The questions to train on, and those to tune SQuAD 2.0's no-answer threshold on, if there are enough.
+
+    A threshold that was tuned on the validation questions would flatter the score on them.
+    """
+    kept, held = hold_out(task, examples, min(THRESHOLD_SHARE, MAX_FOR_THRESHOLD / len(examples)))
+    return (kept, held) if len(held) >= MIN_FOR_THRESHOLD else (examples, [])
+
+
+def _normalised(text: str | list[str]) -> str:
+    joined = text if isinstance(text, str) else " ".join(text)
+    return "".join(unicodedata.normalize("NFKC", joined).casefold().split())
 
 
 def _rarest_classes(task: Task, examples: Sequence[Example]) -> list[str]:

@@ -1,6 +1,5 @@
 """Fitting a model and its config to a task."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +16,6 @@ from .formats.base import TaskFormat
 from .formats.tagging import TaggingFormat
 from .formats.texts import ChoiceFormat, ClassificationFormat, MultiLabelFormat, RegressionFormat
 
-logger = logging.getLogger(__name__)
 FORMATS: dict[str, type[TaskFormat]] = {
     "classification": ClassificationFormat,
     "multi-label": MultiLabelFormat,
@@ -34,6 +32,14 @@ PROBLEM_TYPES = {
 QA_HEADS = {"beam": XLNetForQuestionAnswering, "simple": XLNetForQuestionAnsweringSimple}
 TASK_BY_HEAD = {"QuestionAnswering": "squad", "MultipleChoice": "race", "TokenClassification": "token-classification"}
 MIN_LENGTH = 8
+KINDS_THAT_USE = {
+    "text_column": (*WHOLE_TEXT_KINDS, "tagging"),
+    "label_column": (*WHOLE_TEXT_KINDS, "tagging"),
+    "text_pair_column": WHOLE_TEXT_KINDS,
+    "label_separator": ("multi-label",),
+    "doc_stride": ("tagging", "answering"),
+    "qa_head": ("answering",),
+}
 
 
 def remember(config: PreTrainedConfig, task: Task, **settings: object) -> None:
@@ -148,9 +154,12 @@ def model_labels(config: PreTrainedConfig, task: Task) -> list[str]:
         raise ValueError(f"The model has {len(names)} outputs, and {asker} needs {expected or '2 or more'}.")
     if task.labels:
         matched, is_sure = _benchmark_names(names, task.labels)
-        if not (is_sure or listed):
-            message = "The model's outputs are not named after the labels of %s, so they are taken for %s. %s"
-            logger.warning(message, task.name, ", ".join(matched), "--labels gives another order.")
+        if not (is_sure or listed or (has_ids and task.name != "mnli")):  # Only MNLI's ids have two orders in use.
+            authors = " XLNet's authors trained contradiction,entailment,neutral." * (task.name == "mnli")
+            raise ValueError(
+                f"The model's outputs ({', '.join(names)}) are not named after the labels of {task.name}. Give their "
+                f"order with --labels. transformers' run_glue.py trains {','.join(task.labels)}.{authors}"
+            )
         return matched if is_sure or not listed else list(listed)
     return list(listed) or [str(index) if has_ids else name for index, name in enumerate(names)]
 
@@ -187,7 +196,7 @@ def new_head(task: Task, config: PreTrainedConfig, model_name: str | Path | None
     return model
 
 
-def with_adapters(model: PreTrainedModel, rank: int) -> Any:
+def with_adapters(model: PreTrainedModel, rank: int, trains_biases: bool = False) -> Any:
     """PEFT's wrapper, which trains the head and a LoRA adapter on each other linear layer. It changes `model` too."""
     try:
         from peft import LoraConfig, get_peft_model
@@ -198,9 +207,19 @@ def with_adapters(model: PreTrainedModel, rank: int) -> Any:
         for name, part in model.named_children()
         if part is not model.base_model and any(True for _ in part.parameters())
     ]
-    return get_peft_model(
-        model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", modules_to_save=heads)
-    )
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", modules_to_save=heads)
+    config.bias = "all" if trains_biases else "none"
+    return get_peft_model(model, config)
+
+
+def unused_options(task: Task, options: Mapping[str, object]) -> dict[str, object]:
+    """Those of a job's `options` that mean nothing for this task."""
+    return {name: options.get(name) for name, kinds in KINDS_THAT_USE.items() if task.kind not in kinds}
+
+
+def check_max_length(form: TaskFormat, asked: int | None) -> None:
+    if asked is not None and asked > form.max_length:
+        raise ValueError(f"--max-length is {asked}, but this model reads at most {form.max_length} tokens.")
 
 
 def make_format(task: Task, model: Any, tokenizer: Any, max_length: int, doc_stride: int | None) -> TaskFormat:
@@ -224,12 +243,14 @@ def trained_format(
     int8: bool,
 ) -> TaskFormat:
     """Load a fine-tuned model, to read its inputs as it did in training unless told otherwise."""
-    stored = remembered(config)
-    max_length = stored.get("max_length", task.max_length) if max_length is None else max_length
+    stored, asked = remembered(config), max_length
+    max_length = stored.get("max_length", task.max_length) if asked is None else asked
     if long_documents or (long_documents is None and getattr(config, "segment_len", None) and stored):
         read_in_segments(config, task, max_length)
     elif long_documents is False and hasattr(config, "segment_len"):
         config.segment_len = None
     model = load_trained(FORMATS[task.kind].auto_class, name, config, int8=int8)
     doc_stride = stored.get("doc_stride") if doc_stride is None else doc_stride
-    return make_format(task, model, load_tokenizer(name), max_length, doc_stride)
+    form = make_format(task, model, load_tokenizer(name), max_length, doc_stride)
+    check_max_length(form, asked)
+    return form

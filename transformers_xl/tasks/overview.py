@@ -10,6 +10,7 @@ from accelerate import PartialState
 
 from ..reading.findings import Example, Reading
 from .formats.base import TaskFormat
+from .formats.tagging import are_bare_ids
 
 logger = logging.getLogger(__name__)
 MAX_LABELS_SHOWN = 40
@@ -32,10 +33,8 @@ def say_what_was_labelled(title: str, reading: Reading, examples: Sequence[Examp
         ids = sorted(range(len(form.names)), key=lambda index: -counts[index])
         shown = ", ".join(f"{form.names[index]!r} {counts[index]:,}" for index in ids[:MAX_LABELS_SHOWN])
         lines.append((f"{len(ids):,} labels", shown + ", …" * (len(ids) > MAX_LABELS_SHOWN)))
-        if task.kind == "tagging" and all(map(str.isdecimal, form.names)):
-            lines.append(
-                ("warning", "The tags are bare ids, so F1 counts words, not entities. Name them with --labels.")
-            )
+        if task.kind == "tagging" and are_bare_ids(form.names):
+            lines.append(("scores", "only accuracy, since the tags are bare ids. For F1, name them with --labels"))
     say_what_was_read(title, reading, len(examples), *lines)
 
 

@@ -16,9 +16,10 @@ from ..reading.tables import Source
 from ..reading.task_data import TaskData
 from ..reading.writing import check_target, plain, write_table
 from ..runs.loading import load_config
+from ..runs.supported import refuse_unused
 from .catalogue import Task, task_named
 from .formats.base import Prediction, TaskFormat
-from .models import model_labels, set_labels, task_of, trained_format, with_columns
+from .models import model_labels, set_labels, task_of, trained_format, unused_options, with_columns
 from .overview import say_what_was_read
 from .runner import PREDICTION_CHUNK, predict_examples, warn_if_cut
 
@@ -77,6 +78,7 @@ def predict(
         int8: Multiply in 8-bit integers on the CPU. That is faster, and changes the results slightly.
         overwrite: Replace an output file that exists.
     """
+    options = dict(locals())
     config = load_config(model)
     job = task_named(task) if task else task_of(config)
     job = with_columns(job, text_column, text_pair_column, None, config, header=header, labels=labels)
@@ -84,8 +86,13 @@ def predict(
         raise ValueError("Pass --file, --dataset-name, or --task and --output-dir to predict a benchmark's test set.")
     if all_scores and job.kind in ("regression", "answering"):
         raise ValueError(f"--all-scores needs classes, and the task {job.name} has none.")
+    if file or dataset_name:
+        refuse_unused("together with --output-file", output_dir=output_file and output_dir)
+    else:
+        refuse_unused("for a benchmark, whose files go to --output-dir", output_file=output_file)
+    refuse_unused(f"on the task {job.name}", **unused_options(job, options))
     sources = TaskData(job, data_dir, {split: file}, dataset_name, dataset_config_name).sources(split)
-    folder = Path(output_dir) if output_dir and not (output_file and (file or dataset_name)) else None
+    folder = Path(output_dir) if output_dir else None
     for target in [_test_file(job, part, folder) for part in sources] if folder else filter(None, [output_file]):
         check_target(Path(target), overwrite)
     parts = {part: Inputs(job, source, config.id2label.values()) for part, source in sources.items()}
@@ -94,6 +101,8 @@ def predict(
     is_submission = job.layout == "glue" and bool(folder or (task and Path(output_file or "").suffix == ".tsv"))
     if job.has_classes and (labels or is_submission or (job.labels and config.id2label[0] == "LABEL_0")):
         set_labels(form.model.config, job, model_labels(config, job))
+        if labels and list(job.classes) != form.names:
+            raise ValueError(f"--labels cannot rename outputs that have names already: {', '.join(form.names)}.")
     if folder:
         written = write_test_predictions(form, parts, batch_size, folder)
         return {"examples": sum(inputs.count for inputs in parts.values()), "files": written}
@@ -135,8 +144,9 @@ class Inputs:
                 readable = [example for example, blank in zip(chunk, empty, strict=True) if blank is None]
                 predicted = predict_examples(form, readable, batch_size)
                 self.cut, self.blank = self.cut + predicted.cut, self.blank + len(chunk) - len(readable)
-                rows = iter(predicted.rows)
-                yield from ((example, blank or next(rows)) for example, blank in zip(chunk, empty, strict=True))
+                rows = (row | {"truncated": cut} for row, cut in zip(predicted.rows, predicted.truncated, strict=True))
+                for example, blank in zip(chunk, empty, strict=True):
+                    yield example, next(rows) if blank is None else blank | {"truncated": False}
                 bar.update(len(chunk))
         warn_if_cut(self.cut, self.count, form)
 

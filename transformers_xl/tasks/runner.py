@@ -63,8 +63,12 @@ def _array(tensor: torch.Tensor) -> NDArray[Any]:
 @dataclass(frozen=True)
 class Predictions:
     rows: list[dict[str, Any]]
-    cut: int
+    truncated: list[bool]
     loss: float | None
+
+    @property
+    def cut(self) -> int:
+        return sum(self.truncated)
 
 
 def predict_examples(form: TaskFormat, examples: Sequence[Example], batch_size: int) -> Predictions:
@@ -82,30 +86,35 @@ def predict_examples(form: TaskFormat, examples: Sequence[Example], batch_size: 
             outputs = iter(run_features(form, flat, batch_size, bar.update))
             for example, features in zip(chunk, by_example, strict=True):
                 own = [next(outputs) for _ in features]
-                losses = [float(output["loss"]) for output in own if "loss" in output]
+                pairs = zip(features, own, strict=True)
+                losses = [(float(output["loss"]), _weight(feature)) for feature, output in pairs if "loss" in output]
                 results.append((form.decode(example, features, own), is_cut(features), losses))
     form.model.train(was_training)
     results = gather_object(results)
     rows, cuts, losses_by_example = zip(*results, strict=True) if results else ((), (), ())
     losses = [loss for own_losses in losses_by_example for loss in own_losses]
-    return Predictions(list(rows), sum(cuts), float(np.mean(losses)) if losses else None)
+    total = sum(weight for _, weight in losses)
+    return Predictions(list(rows), list(cuts), sum(loss * weight for loss, weight in losses) / total if total else None)
 
 
-def score_parts(
-    form: TaskFormat, parts: Mapping[str, Sequence[Example]], batch_size: int, calibrate: bool = False
-) -> dict[str, Any]:
-    """The task's metrics. Those of a second set, such as MNLI's mismatched one, have its name in front.
+def _weight(feature: Feature) -> int:
+    """A feature gets its batch's mean loss. In tagging, that is a mean over words, and not over features."""
+    return len(feature["tagged"]) if "tagged" in feature else 1
 
-    `calibrate` first stores the best no-answer threshold in the model's config, if the task has one.
-    """
+
+def best_threshold(form: TaskFormat, questions: Sequence[Example], batch_size: int) -> float:
+    """The no-answer threshold with the best F1 on these questions. Without any, it is the neutral 0."""
+    scores = form.score(questions, predict_examples(form, questions, batch_size).rows) if questions else {}
+    return float(scores.get("best_f1_thresh", 0.0))
+
+
+def score_parts(form: TaskFormat, parts: Mapping[str, Sequence[Example]], batch_size: int) -> dict[str, Any]:
+    """The task's metrics. Those of a second set, such as MNLI's mismatched one, have its name in front."""
     scores: dict[str, Any] = {}
     for part, examples in parts.items():
         predicted = predict_examples(form, examples, batch_size)
         warn_if_cut(predicted.cut, len(examples), form)
         own: dict[str, Any] = form.score(examples, predicted.rows)
-        if calibrate and "best_f1_thresh" in own:
-            form.model.config.no_answer_threshold = own["best_f1_thresh"]
-            own = form.score(examples, predicted.rows)
         own |= {"loss": predicted.loss, "examples": len(examples), "truncated": predicted.cut}
         scores |= {f"{part}_{name}".lstrip("_"): value for name, value in own.items()}
     return scores

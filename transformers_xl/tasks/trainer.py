@@ -15,6 +15,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from ..modeling.checks import IGNORE_INDEX
 from ..reading.findings import Example
 from ..runs.checkpoints import ResumingTrainer
+from ..runs.supported import ON_TASKS
 from .formats.base import TaskFormat
 from .overview import class_counts
 from .runner import feature_length, is_cut, score_parts, warn_if_cut
@@ -100,7 +101,9 @@ class EarlyStopping(TrainerCallback):
 class TaskTrainer(ResumingTrainer):
     """A Trainer with layer-wise learning rates, whose `eval_dataset` is a task's examples by part."""
 
-    def __init__(self, form: TaskFormat, args: TrainingArguments, layer_decay: float = 1.0, **kwargs: object) -> None:
+    unsupported = ON_TASKS
+
+    def __init__(self, form: TaskFormat, args: TrainingArguments, layer_decay: float = 1.0, **kwargs: Any) -> None:
         if not 0 < layer_decay <= 1:
             raise ValueError(f"layer_decay must lie above 0 and at most at 1, not {layer_decay}.")
         kwargs.setdefault("model", form.model)  # With adapters, it is PEFT's wrapper.

@@ -108,16 +108,24 @@ class TaggingFormat(TaskFormat):
     def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         predicted = [[self._span_tags[tag] for tag in row["tags"]] for row in predictions]
         true = [[self._span_tags[self.names[index]] for index in example["labels"]] for example in examples]
+        scores = dict(EntityMetric().compute(predictions=predicted, references=true))
+        if are_bare_ids(self.names):
+            return {"accuracy": scores["accuracy"]}
         found, wanted = (
             {(*entity, row) for row, tags in enumerate(rows) for entity in entities(tags)} for rows in (predicted, true)
         )
         report = class_report(found, wanted, sorted({entity[0] for entity in found | wanted}))
-        return dict(EntityMetric().compute(predictions=predicted, references=true)) | {"per_class": report}
+        return scores | {"per_class": report}
 
     def show(self, feature: Feature) -> tuple[list[str], str]:
         tokens = self._tokens(feature["input_ids"])
         pairs = zip(tokens, feature["labels"], strict=True)
         return tokens, " ".join(f"{token}/{self.names[label]}" for token, label in pairs if label != IGNORE_INDEX)
+
+
+def are_bare_ids(tags: Sequence[str]) -> bool:
+    """Such tags do not say where an entity begins, or which words are outside all entities. So they have no F1."""
+    return all(re.fullmatch(r"(LABEL_)?-?\d+", tag) for tag in tags)
 
 
 def _prefixed(tag: str) -> str:

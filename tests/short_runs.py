@@ -32,9 +32,10 @@ OPTIONS = {
 
 
 def write_data(folder):
-    Path(folder, "text.txt").write_text(story(150))
-    rows = [f"{line},{'coal' if 'coal' in line else 'other'}\n" for line in story(72).splitlines() if line]
-    Path(folder, "rows.csv").write_text("text,label\n" + "".join(rows))
+    for seed, (corpus, table) in enumerate([("text.txt", "rows.csv"), ("valid.txt", "valid.csv")]):
+        Path(folder, corpus).write_text(story(150, seed))
+        rows = [f"{line},{'coal' if 'coal' in line else 'other'}\n" for line in story(72, seed).splitlines() if line]
+        Path(folder, table).write_text("text,label\n" + "".join(rows))
 
 
 def run(job, output_dir="out", **options):
@@ -50,11 +51,11 @@ def resume(job, output_dir="out", **options):
 
 @contextmanager
 def after_step(step, action):
-    """Call `action(model)` when that step has changed the weights."""
+    """Call `action(model)` when that step has changed the weights. None means every step."""
     original = DefaultFlowCallback.on_step_end
 
     def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == step:
+        if step in (None, state.global_step):
             action(kwargs["model"])
         return original(self, args, state, control, **kwargs)
 

@@ -1,0 +1,68 @@
+"""Refusing batches in which XLNet can see the tokens that it must predict. Their loss falls to zero, and means nothing.
+
+A masked-LM batch hides its targets in the input itself, and leaves about a tenth of them unchanged. So a few labels
+that equal the input prove nothing.
+"""
+
+import torch
+from torch import Tensor
+
+from ..checks import IGNORE_INDEX
+from ..tracing import has_values
+
+LEAK_MESSAGE = (
+    "XLNet can see the tokens that it is asked to predict, so this loss would mean nothing. It is not a causal model: "
+    "pass a perm_mask and a target_mapping for a factorization order, as PermutationCollator does. To train or score "
+    "from left to right, use MemoryTrainer with NextTokenObjective, or transformers_xl.score."
+)
+TOO_MANY_FOR_CHANCE = 8
+"""One masked-LM batch in a hundred million has this many targets, all unchanged."""
+
+
+def refuse_leak(leaks: Tensor) -> None:
+    """`leaks` is one boolean. A compiled graph cannot raise Python's errors, so it gets an assertion."""
+    if has_values(leaks):
+        if leaks:
+            raise ValueError(LEAK_MESSAGE)
+    elif torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        torch._assert_async(~leaks, LEAK_MESSAGE)
+
+
+def visible_positions(attention_mask: Tensor, perm_mask: Tensor | None, causal: bool) -> Tensor:
+    """[B, T, T] true where the masks let position i see position j. `attention_mask` [B, T] is false at padding."""
+    visible = attention_mask[:, None, :].expand(-1, attention_mask.shape[1], -1)
+    if perm_mask is not None:
+        visible = visible & (perm_mask.to(visible.device) == 0)
+    return visible.tril() if causal else visible
+
+
+def content_stream_leaks(input_ids: Tensor, labels: Tensor, attention_mask: Tensor, visible: Tensor) -> Tensor:
+    """Whether `labels` [B, T] are those of a causal model: each position's own token, or a visible next token."""
+    next_is_visible = visible.diagonal(1, dim1=1, dim2=2)
+    next_labels = labels[:, :-1].masked_fill(~next_is_visible, IGNORE_INDEX)
+    own = _is_a_copy(input_ids, labels, attention_mask)
+    return own | _is_a_copy(input_ids[:, 1:], next_labels, attention_mask[:, 1:])
+
+
+def _is_a_copy(input_ids: Tensor, labels: Tensor, attention_mask: Tensor) -> Tensor:
+    counted = (labels != IGNORE_INDEX) & attention_mask
+    # Causal labels run to the end of the row, also where a prompt is left out. Masked-LM targets are scattered.
+    runs_to_the_end = ((counted.cumsum(dim=1) > 0) & attention_mask == counted).all()
+    is_no_chance = (counted.sum() >= TOO_MANY_FOR_CHANCE) | (runs_to_the_end & (counted.sum() >= 2))
+    return is_no_chance & ((labels == input_ids) | ~counted).all()
+
+
+def query_stream_leaks(input_ids: Tensor, labels: Tensor, targets: Tensor, visible: Tensor, n_layer: int) -> Tensor:
+    """Whether the targets [B, P] that can see their own position find their `labels` [B, P] there.
+
+    A target also sees a token through any position that saw it in a lower layer.
+    """
+    length = input_ids.shape[1]
+    counted = (labels != IGNORE_INDEX) & (targets >= 0) & (targets < length)
+    own = targets.clamp(0, length - 1)
+    one_step = (visible | torch.eye(length, dtype=torch.bool, device=visible.device)).float()
+    reached = visible.gather(1, own[:, :, None].expand(-1, -1, length)).float()  # [B, P, T]
+    for _ in range(n_layer - 1):
+        reached = (reached @ one_step).clamp(max=1)
+    exposed = counted & (reached.gather(2, own[:, :, None])[:, :, 0] > 0)
+    return exposed.any() & ((labels == input_ids.gather(1, own)) | ~exposed).all()

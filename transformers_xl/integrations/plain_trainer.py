@@ -1,0 +1,66 @@
+"""What transformers' own Trainer gets wrong for these models. It has no hook for a model, so we wrap three methods.
+
+A Trainer for any other model is not affected.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from transformers import Trainer
+
+from ..modeling.privacy import open_repository
+from ..modeling.transfo_xl.heads import TransfoXLLMHeadModel
+from .adapters import our_model_in
+
+
+@cache
+def check_every_trainer() -> None:
+    _after("__init__", _refuse_wrong_options)
+    _after("init_hf_repo", _refuse_public_repository)
+    _after("_set_signature_columns_if_needed", _keep_shift_labels)
+
+
+def _after(name: str, check: Callable[[Any, Any, dict[str, Any]], None]) -> None:
+    """Call `check(trainer, model, keywords)` after a method of Trainer, if the model is ours."""
+    method = getattr(Trainer, name)
+
+    @wraps(method)
+    def method_then_check(trainer: Trainer, *args: object, **kwargs: object) -> None:
+        method(trainer, *args, **kwargs)
+        if (model := our_model_in(trainer.model)) is not None:
+            check(trainer, model, kwargs)
+
+    setattr(Trainer, name, method_then_check)
+
+
+def _refuse_wrong_options(trainer: Any, model: Any, _: dict[str, Any]) -> None:
+    if trainer.args.use_liger_kernel:
+        raise ValueError("use_liger_kernel is not supported: Liger has no kernels for Transformer-XL or XLNet.")
+    if trainer.args.label_smoothing_factor and model.can_generate():
+        raise ValueError(
+            f"label_smoothing_factor is not supported for {type(model).__name__}: Trainer's label smoothing would "
+            "compare each prediction with the wrong token. Set it to 0, or write the loss as a compute_loss_func."
+        )
+    if trainer.args.label_smoothing_factor and not _predicts_one_class(model):
+        raise ValueError("label_smoothing_factor needs labels that are single classes. Set it to 0.")
+
+
+def _predicts_one_class(model: Any) -> bool:
+    if hasattr(model, "qa_outputs") or hasattr(model, "start_logits"):
+        return False
+    is_regression = getattr(model, "num_labels", None) == 1 or model.config.problem_type == "regression"
+    return not is_regression and model.config.problem_type != "multi_label_classification"
+
+
+def _refuse_public_repository(trainer: Any, model: Any, options: dict[str, Any]) -> None:
+    """The Hub applies `private` only to a repository that it creates."""
+    private = trainer.args.hub_private_repo if options.get("private") is None else options["private"]
+    if private and trainer.is_world_process_zero():
+        open_repository(trainer.hub_model_id, True, options.get("token") or trainer.args.hub_token)
+
+
+def _keep_shift_labels(trainer: Any, model: Any, _: dict[str, Any]) -> None:
+    """Trainer drops each column that the signature of `forward` does not name."""
+    if isinstance(model, TransfoXLLMHeadModel) and "shift_labels" not in trainer._signature_columns:
+        trainer._signature_columns.append("shift_labels")

@@ -1,0 +1,75 @@
+"""The options of Trainer that our trainers cannot honour. Each is refused, so that none is silently ignored."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import TrainingArguments
+
+from .settings import flag
+
+Rules = Mapping[str, tuple[tuple[object, ...], str]]
+"""For each option: the values that are accepted, and why the others are not."""
+
+_NO_COMPUTE_METRICS = "the metrics are built in, and there is no compute_metrics function"
+_OWN_PRECISION = "evaluation runs in the precision of training, which --bf16 and --fp16 set"
+EVERY_TRAINER: Rules = {
+    "batch_eval_metrics": ((False,), _NO_COMPUTE_METRICS),
+    "include_for_metrics": (([],), _NO_COMPUTE_METRICS),
+    "eval_do_concat_batches": ((True,), _NO_COMPUTE_METRICS),
+    "bf16_full_eval": ((False,), _OWN_PRECISION),
+    "fp16_full_eval": ((False,), _OWN_PRECISION),
+    "label_names": ((None, ["labels"]), "the batches and their labels are built here"),
+    "length_column_name": (("length",), "the batches are built here"),
+    "enable_jit_checkpoint": ((False,), "SIGTERM always saves a checkpoint, also without this option"),
+    "parallelism_config": ((None,), "only data parallelism and FSDP are implemented"),
+    "hub_strategy": (
+        ("end", "every_save"),
+        "a whole checkpoint holds local paths and hidden states of the training data. Use end or every_save",
+    ),
+}
+_FIXED_ORDER = "each stream must be read in order, since its memory is carried from batch to batch"
+WITH_MEMORY: Rules = {
+    "label_smoothing_factor": ((0,), "the loss is the model's own cross-entropy"),
+    "auto_find_batch_size": ((False,), "the batch size decides how the corpus is cut into streams"),
+    "train_sampling_strategy": (("random", "sequential"), _FIXED_ORDER),  # "random" is only Trainer's default.
+    "dataloader_in_order": ((True,), _FIXED_ORDER),
+    "dataloader_persistent_workers": ((False,), "such workers would repeat the first epoch's random draws"),
+}
+ON_TASKS: Rules = {"prediction_loss_only": ((False,), "evaluation always computes the task's metrics")}
+
+LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_token", "mse")
+
+
+def check_arguments(arguments: TrainingArguments, rules: Rules) -> None:
+    for name, (accepted, reason) in rules.items():
+        value = getattr(arguments, name, accepted[0])  # An older transformers may lack the option.
+        if value not in accepted:
+            raise ValueError(f"{flag(name)} {getattr(value, 'value', value)} is not supported: {reason}.")
+
+
+def without_refused(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's stored arguments. An earlier release may have stored, and ignored, a value that is refused today."""
+    rules = {**EVERY_TRAINER, **ON_TASKS}
+    return {name: value for name, value in stored.items() if name not in rules or value in rules[name][0]}
+
+
+def is_better_when_greater(metric: str) -> bool:
+    """The direction of one of our own metrics. Its name may have a prefix, as in `eval_wiki_perplexity`."""
+    return not metric.endswith(LOWER_IS_BETTER)
+
+
+def set_metric_direction(arguments: TrainingArguments) -> None:
+    """Trainer takes every metric but the loss for one to raise, and its plateau schedules every metric for a loss."""
+    if arguments.metric_for_best_model is None:
+        return
+    arguments.greater_is_better = is_better_when_greater(arguments.metric_for_best_model)
+    if arguments.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+        given: Any = arguments.lr_scheduler_kwargs or {}
+        arguments.lr_scheduler_kwargs = {"mode": "max" if arguments.greater_is_better else "min", **given}
+
+
+def refuse_unused(reason: str, **options: object) -> None:
+    """Refuse the first of a job's own options that was given. `reason` goes on from "--option has no effect"."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise ValueError(f"{flag(name)} has no effect {reason}. Leave it out.")
