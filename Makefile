@@ -2,15 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PEER = .venv-transformers4
-INSTALL = -m pip install --quiet --constraint constraints.txt
+CONSTRAINTS ?= constraints.txt
+INSTALL = -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test quick lint bench
+.PHONY: demo test test-oldest quick lint resolve bench
 
 demo: $(VENV)/base-installed
 	$(BIN)/transformers-xl demo
 
 test: $(VENV)/test-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
 # The models, the tokenizers and the stored files, without the slowest tests.
 quick: $(VENV)/test-installed
@@ -22,11 +26,14 @@ lint: $(VENV)/test-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+resolve: $(VENV)/test-installed
+	.ci/resolve $(BIN)/uv
+
 bench: $(VENV)/base-installed $(PEER)/installed
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 # torch goes first, so that the resolver keeps this build.
-$(VENV)/base-installed: pyproject.toml constraints.txt
+$(VENV)/base-installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) torch
 	$(BIN)/python $(INSTALL) --editable .

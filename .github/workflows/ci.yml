@@ -16,11 +16,13 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, make test-oldest]
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # Some tests take the last release from the history.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: .ci/run
+      - run: ${{ matrix.command }}

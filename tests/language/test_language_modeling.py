@@ -73,7 +73,8 @@ def test_training_lowers_the_held_out_loss_and_can_go_on(command, text, tmp_path
 def test_a_resumed_run_ends_with_the_same_weights(command, step, tmp_path, capsys):
     (tmp_path / "text.txt").write_text(story(40))
     options = ["--max-steps", 30, "--save-steps", 3, "--save-total-limit", 20, "--gradient-accumulation-steps", 2]
-    options += ["--validation-file", tmp_path / "text.txt", "--eval-steps", 7, "--per-device-eval-batch-size", 2]
+    (tmp_path / "valid.txt").write_text(story(40, seed=1))
+    options += ["--validation-file", tmp_path / "valid.txt", "--eval-steps", 7, "--per-device-eval-batch-size", 2]
     run_cli(capsys, *job(command, tmp_path / "text.txt", tmp_path / "whole", *options))
     for kept in (step, step + 3, step + 6):
         shutil.copytree(tmp_path / f"whole/checkpoint-{kept}", tmp_path / f"killed/checkpoint-{kept}")
@@ -201,7 +202,8 @@ def test_a_model_trained_with_resets_scores_each_document_alone(tmp_path, capsys
     documents = [np.append(draw.integers(1, 9, length), 0) for length in draw.integers(1, 12, 30)]
     ids = np.concatenate(documents)
     np.save(tmp_path / "ids.npy", ids)
-    options = ["--reset-documents", "--max-steps", 6, "--save-steps", 3, "--validation-file", tmp_path / "ids.npy"]
+    np.save(tmp_path / "copy.npy", ids)
+    options = ["--reset-documents", "--max-steps", 6, "--save-steps", 3, "--validation-file", tmp_path / "copy.npy"]
     options += ["--config-overrides", "d_model=16,d_inner=16,init_std=0.3,eos_token_id=0", "--mem-len", 12]
     trained = run_cli(capsys, *job("train", tmp_path / "ids.npy", tmp_path / "whole", *options))
     assert trained["loss"] == pytest.approx(

@@ -106,10 +106,11 @@ def test_label_names_and_columns_come_back_from_predict(tmp_path, capsys):
 
 
 def test_regression_reads_decimal_commas_unless_they_are_ambiguous(tmp_path, capsys):
-    (tmp_path / "train.csv").write_text("text;label\na;1,5\nb;-2\n")
+    for name in ("train.csv", "valid.csv"):
+        (tmp_path / name).write_text("text;label\na;1,5\nb;-2\n")
     assert run_cli(
         capsys,
-        *finetune(tmp_path, "--validation-file", tmp_path / "train.csv", "--learning-rate", 0, task="regression"),
+        *finetune(tmp_path, "--validation-file", tmp_path / "valid.csv", "--learning-rate", 0, task="regression"),
     )["mse"] == pytest.approx(3.125, abs=0.1)
     (tmp_path / "train.csv").write_text("text;label\na;1,500\n")
     assert "decimals or thousands" in cli_error(

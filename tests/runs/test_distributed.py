@@ -66,7 +66,8 @@ def test_a_sharded_run_resumes_and_ends_as_an_ordinary_folder(tmp_path):
 def test_two_processes_with_accumulation_give_the_results_of_one(tmp_path):
     (tmp_path / "text.txt").write_text(story(120))
     rows = [f"{line},{'coal' in line}\n" for line in story(41).splitlines() if line]
-    (tmp_path / "rows.csv").write_text("text,label\n" + "".join(rows))
+    for name in ("rows.csv", "valid.csv"):
+        (tmp_path / name).write_text("text,label\n" + "".join(rows))
     python(ROOT / "tests/runs/distributed_checks.py", tmp_path, 1)
     python(ROOT / "tests/runs/distributed_checks.py", tmp_path, 2, processes=2)
     one, two = (json.loads((tmp_path / f"results-{count}.json").read_text()) for count in (1, 2))

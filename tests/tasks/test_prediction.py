@@ -43,7 +43,9 @@ def test_every_row_comes_back_with_its_columns_in_every_format(classifier, tmp_p
     report = xl.predict(classifier, TICKETS, all_scores=True)
     rows = report["predictions"]
     assert [row["id"] for row in rows] == ["101", "102", "103"] and report["without_text"] == 1
-    assert list(rows[0]) == ["id", "opened", "text", "label", "score", "scores"] and rows[1]["label"] is None
+    assert (
+        list(rows[0]) == ["id", "opened", "text", "label", "score", "scores", "truncated"] and rows[1]["label"] is None
+    )
     assert rows[2]["scores"][rows[2]["label"]] == rows[2]["score"] and sum(rows[2]["scores"].values()) == pytest.approx(
         1
     )
@@ -92,7 +94,7 @@ def test_int8_changes_the_scores_slightly(classifier):
 @pytest.mark.parametrize(
     "task, names, labels, expected",
     [
-        ("mnli", ["LABEL_0", "LABEL_1", "LABEL_2"], None, ["entailment", "neutral", "contradiction"]),
+        ("rte", ["LABEL_0", "LABEL_1"], None, ["entailment", "not_entailment"]),
         (
             "mnli",
             ["LABEL_0", "LABEL_1", "LABEL_2"],

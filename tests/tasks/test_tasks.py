@@ -182,13 +182,14 @@ def test_a_small_xlnet_overfits_100_real_questions(head, tmp_path):
         p for article in json.loads(shared("squad/dev-v2.0.json").read_text())["data"] for p in article["paragraphs"]
     ]
     short = sorted(paragraphs, key=lambda paragraph: len(paragraph["context"]))[:60]
-    (tmp_path / "part.json").write_text(json.dumps({"data": [{"paragraphs": short}]}))
+    for name in ("part.json", "copy.json"):
+        (tmp_path / name).write_text(json.dumps({"data": [{"paragraphs": short}]}))
     report = xl.finetune(
         task="squad",
         preset="xlnet-tiny",
         qa_head=head,
         train_file=tmp_path / "part.json",
-        validation_file=tmp_path / "part.json",
+        validation_file=tmp_path / "copy.json",
         max_train_samples=100,
         max_eval_samples=100,
         output_dir=tmp_path / "model",

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
-from transformers import Trainer
-
 from ..modeling.privacy import open_repository
 from ..modeling.transfo_xl.heads import TransfoXLLMHeadModel
 from .adapters import our_model_in
@@ -16,22 +14,26 @@ from .adapters import our_model_in
 
 @cache
 def check_every_trainer() -> None:
-    _after("__init__", _refuse_wrong_options)
-    _after("init_hf_repo", _refuse_public_repository)
-    _after("_set_signature_columns_if_needed", _keep_shift_labels)
+    try:
+        from transformers import Trainer
+    except ImportError:  # Trainer imports PEFT, which may be too old. The models still work then.
+        return
+    _after(Trainer, "__init__", _refuse_wrong_options)
+    _after(Trainer, "init_hf_repo", _refuse_public_repository)
+    _after(Trainer, "_set_signature_columns_if_needed", _keep_shift_labels)
 
 
-def _after(name: str, check: Callable[[Any, Any, dict[str, Any]], None]) -> None:
+def _after(trainer_class: type, name: str, check: Callable[[Any, Any, dict[str, Any]], None]) -> None:
     """Call `check(trainer, model, keywords)` after a method of Trainer, if the model is ours."""
-    method = getattr(Trainer, name)
+    method = getattr(trainer_class, name)
 
     @wraps(method)
-    def method_then_check(trainer: Trainer, *args: object, **kwargs: object) -> None:
+    def method_then_check(trainer: Any, *args: object, **kwargs: object) -> None:
         method(trainer, *args, **kwargs)
         if (model := our_model_in(trainer.model)) is not None:
             check(trainer, model, kwargs)
 
-    setattr(Trainer, name, method_then_check)
+    setattr(trainer_class, name, method_then_check)
 
 
 def _refuse_wrong_options(trainer: Any, model: Any, _: dict[str, Any]) -> None:

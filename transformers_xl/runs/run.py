@@ -87,7 +87,7 @@ class Run(ExitStack):
         self._given_names = {name for name, value in given.items() if value is not None}
         processes.join(self._typed)
         self._found = self._find_checkpoint(bool(given.get("overwrite_output_dir")), options.get("tokenizer"))
-        self.checkpoint = self._found and self._found.path
+        self.checkpoint = self._found.path if self._found else None
         new = Record(processes.from_all(uuid.uuid4().hex)[0], format=FORMAT)
         stored = self._stored = self._found.record if self._found else new
         if stored.job not in (None, job):
