@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from ..hub.cards import CARD, cards_in
 from ..hub.model_files import TOKENIZER_FILES, VOCABULARIES, free_name, model_files, superseded
@@ -21,7 +20,7 @@ def checked_weights(converted: Converted) -> dict[str, Tensor]:
         raise ConversionError(f"The config has {converted.config.n_layer:,} layers, more than the checkpoint can hold.")
     with torch.device("meta"):
         model = converted.model_class(converted.config)
-    expected, weights = revert_weight_conversion(model, model.state_dict()), dict(converted.weights)
+    expected, weights = model.state_dict(), dict(converted.weights)
     for target, source in model.all_tied_weights_keys.items():
         del expected[target]
         if target in weights and not torch.equal(weights.setdefault(source, weights[target]), weights.pop(target)):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..modeling.xlnet.config import XLNetConfig
-from ..modeling.xlnet.file_format import PROJECTIONS, to_linear
 from ..modeling.xlnet.heads import XLNetForMultipleChoice, XLNetForSequenceClassification
 from ..modeling.xlnet.lm_head import XLNetLMHeadModel
 from ..modeling.xlnet.model import XLNetModel
+from ..modeling.xlnet.projections import PROJECTIONS, to_linear
 from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering
 from .checkpoint import Checkpoint, ConversionError, Converted, Settings
 

@@ -26,9 +26,10 @@ class BaseOutput(ModelOutput):
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: Attentions | None = None
 
-    def extras(self) -> dict[str, Any]:
-        """The fields that every head passes on."""
-        return {"mems": self.mems, "hidden_states": self.hidden_states, "attentions": self.attentions}
+
+def passed_on(base: Any) -> dict[str, Any]:
+    """The fields that every head takes from its base model's output, which may also be one of transformers'."""
+    return {"mems": base.mems, "hidden_states": base.hidden_states, "attentions": base.attentions}
 
 
 @dataclass
@@ -51,6 +52,8 @@ class LanguageModelOutput(LogitsOutput):
         return self.logits
 
     def __getitem__(self, key: str | int | slice) -> Any:
+        if key in ("logits", "prediction_scores") and self.logits is None:
+            raise KeyError(f"{key}: with labels, an adaptive softmax computes the logits only if output_logits=True.")
         return super().__getitem__("logits" if key == "prediction_scores" else key)
 
 
@@ -77,3 +80,8 @@ class BeamSpanOutput(ModelOutput):
     mems: Memory | None = None
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: Attentions | None = None
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        """With a loss, transformers' tuple has no beams. They can still be read by name."""
+        names = ("loss", "mems", "hidden_states", "attentions")
+        return tuple(self[name] for name in self if self.loss is None or name in names)

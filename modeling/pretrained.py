@@ -14,7 +14,7 @@ from .remote_code import IS_REMOTE_CODE
 
 ATTENTION_IMPLEMENTATIONS = ["eager", "sdpa", "triton"]
 CREATED_EMPTY = re.compile(
-    r"(r_[wrs]_bias|seg_embed|mask_emb|summary_bias|cluster_weight|cluster_bias|(emb|out)_projs\.\d+)$"
+    r"(rel_attn\.[qkvor]|r_[wrs]_bias|seg_embed|mask_emb|summary_bias|cluster_weight|cluster_bias|(emb|out)_projs\.\d+)$"
 )
 """The models' own parameters outside PyTorch's layers."""
 
@@ -101,3 +101,7 @@ class ConfigField:
 
     def __set__(self, model: PreTrainedModel, value: object) -> None:
         setattr(model.config, self.name, value)
+
+
+def config_fields(count: int) -> list[Any]:
+    return [ConfigField() for _ in range(count)]

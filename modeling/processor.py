@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules import module as torch_module
 
-from .tracing import is_tracing
+from .tracing import is_jit_tracing, is_tracing
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _IS_AMD = "AMD" in str(getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name"))
@@ -55,6 +55,8 @@ def prefers_fused_attention(queries: Tensor, keys: Tensor, dropout: float) -> bo
     """Whether PyTorch's attention kernel beats two products and a softmax, for [B, H, Q, D] and [B, H, K, D]."""
     if not queries.is_cpu:
         return True
+    if is_jit_tracing():  # `torch.jit.trace` checks its graph against one that it records without gradients.
+        return False
     if dropout or torch.is_grad_enabled():  # It cannot differentiate its mask here, and its fallback has slow dropout.
         return False
     # A decoding step only waits for a long memory's keys, which the products read faster on AMD.

@@ -15,6 +15,7 @@ import torch
 from huggingface_hub import snapshot_download
 
 import transformers_xl as xl
+from transformers_xl.modeling.xlnet.projections import use_linear_layers
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
@@ -71,6 +72,8 @@ def padded(rows, side, length=None):
 def rows_projected(model):
     """The lengths of the inputs from which the first layer makes keys."""
     base, rows = model.base_model, []
+    if model.config.model_type == "xlnet":
+        use_linear_layers(base.layer[0].rel_attn)
     layer = base.layer[0].rel_attn.k if model.config.model_type == "xlnet" else base.layers[0].dec_attn.qkv_net
     with layer.register_forward_hook(lambda module, inputs, output: rows.append(inputs[0].shape[1])):
         yield rows
@@ -162,3 +165,13 @@ def hub_model(name):
         return snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "*.pkl", "model.safetensors"])
     except Exception as error:
         unavailable(f"{name} is out of reach: {error}")
+
+
+@contextmanager
+def stock_xlnet():
+    """The Auto classes as they are without our import."""
+    xl.restore_stock_xlnet()
+    try:
+        yield
+    finally:
+        xl.register()

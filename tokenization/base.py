@@ -17,6 +17,8 @@ from .batch_encoder import BatchEncoder
 
 NO_LENGTH_LIMIT = 2**20
 """The `model_max_length` that stands for "no limit". transformers' 1e30 overflows wherever a caller passes it on."""
+HANDLED_OPTIONS = frozenset({"add_eos", "add_double_eos", "pad_to_max_length"})
+"""Options of transformers 4 that are translated or refused here."""
 _ENCODING = threading.RLock()
 """Each call stores its truncation and padding in the backend, where another thread's call would replace them."""
 
@@ -31,7 +33,7 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
     encoder_class = BatchEncoder
 
     def __init__(self, **kwargs: object) -> None:
-        super().__init__(**kwargs)
+        TokenizersBackend.__init__(self, **kwargs)  # For XLNet, the next in line would build another backend.
         if _is_unlimited(self.model_max_length):
             self.model_max_length = self.init_kwargs["model_max_length"] = NO_LENGTH_LIMIT
 
@@ -55,6 +57,32 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
         """
         return self(list(batch_text_or_text_pairs), **_with_version_4_options(args, kwargs))
 
+    def encode(self, text: Any, *args: Any, **kwargs: Any) -> Any:
+        """The ids of a text or pair. As in transformers 4, a list of tokens is one text, and is not split again.
+
+        Args:
+            text: A text, or its tokens. The other arguments are those of a call.
+        """
+        options = _with_version_4_options((), kwargs)
+        if (
+            isinstance(text, (list, tuple))
+            and text
+            and not options.get("is_split_into_words")
+            and self._are_tokens(text)
+        ):
+            if args or options.keys() - {"add_special_tokens"}:
+                raise ValueError("With a list of tokens, encode takes only add_special_tokens. Pass the text itself.")
+            ids = self.convert_tokens_to_ids(list(text))
+            return self._with_special_tokens(ids) if options.get("add_special_tokens", True) else ids
+        return super().encode(text, *args, **options)
+
+    def _are_tokens(self, strings: Sequence[Any]) -> bool:
+        """Whether a list is the tokens of one text, as in transformers 4, and not a batch of texts, as in version 5."""
+        return all(isinstance(string, str) and len(string.split()) <= 1 for string in strings)
+
+    def _with_special_tokens(self, ids: Any) -> Any:
+        return ids
+
     if TYPE_CHECKING:  # transformers leaves this without annotations.
 
         def __call__(self, *args: object, **kwargs: object) -> BatchEncoding: ...
@@ -77,7 +105,9 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
 
     def _get_padding_truncation_strategies(self, *args: object, **kwargs: object) -> object:
         """Overridden because this is the one place where both a call and `pad` settle on a length."""
-        padding, truncation, max_length, rest = super()._get_padding_truncation_strategies(*args, **kwargs)
+        padding, truncation, max_length, rest = super()._get_padding_truncation_strategies(
+            *args, **_with_version_4_options((), kwargs)
+        )
         if max_length is None or not _is_unlimited(max_length):
             return padding, truncation, max_length, rest
         padding = PaddingStrategy.LONGEST if padding == PaddingStrategy.MAX_LENGTH else padding
@@ -103,5 +133,8 @@ def _is_unlimited(length: float) -> bool:
 def _with_version_4_options(positional: Sequence[object], options: dict[str, Any]) -> dict[str, Any]:
     options |= zip(("add_special_tokens", "padding", "truncation", "max_length", "stride"), positional, strict=False)
     if options.pop("pad_to_max_length", False):  # Version 5 would ignore it. In version 4 it truncated too.
-        options = {"padding": "max_length", "truncation": True} | options
+        options["padding"] = options.get("padding") or "max_length"
+        options["truncation"] = True if options.get("truncation") is None else options["truncation"]
+    if (strategy := options.pop("truncation_strategy", None)) is not None:
+        options["truncation"] = strategy
     return options

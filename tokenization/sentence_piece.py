@@ -14,6 +14,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from .original_encoding import WORD_START, with_comma_penalty
 
+WHITESPACE = r"[\s\x1c-\x1f]"
+"""What Python splits at. Only a `tokenizer.json` that we saved has this pattern."""
 CONTROL_SYMBOLS = ("<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>")
 """XLNet's ids 0 to 7. Sentence Piece never finds these in text."""
 SPARE_SPACES = "^ +| +$| (?= )"
@@ -77,7 +79,7 @@ class PieceModel:
 def cleaning_steps(lower_case: bool, keep_accents: bool) -> list[normalizers.Normalizer]:
     """The preprocessing of XLNet's authors, ahead of Sentence Piece's own."""
     steps: list[normalizers.Normalizer] = [
-        normalizers.Replace(Regex(r"[\s\x1c-\x1f]"), " "),
+        normalizers.Replace(Regex(WHITESPACE), " "),
         normalizers.Replace(Regex("``|''"), '"'),
     ]
     if not keep_accents:

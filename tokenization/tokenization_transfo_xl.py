@@ -13,7 +13,7 @@ from transformers import BatchEncoding
 from transformers.tokenization_utils_tokenizers import TokenizersBackend
 
 from ..modeling.remote_code import is_shipped, save_code
-from .base import RecurrentTokenizer
+from .base import HANDLED_OPTIONS, RecurrentTokenizer
 from .counting import BYTE_SYMBOLS, count_bytes, count_characters, count_words
 from .pickled_vocabulary import misread_as_latin_1, read_vocabulary
 from .unknown_tokens import pack_hashes, symbol_hash, unpack_hashes
@@ -22,7 +22,7 @@ from .word_rules import join_words, word_normalizer, word_splitter
 UNITS = ("word", "char", "byte")
 VERSION_4_OPTIONS = ("delimiter", "language", "max_size", "min_freq", "never_split", "special", "vocab_file")
 """They only said how its vocabulary was built."""
-_CALL_OPTIONS = frozenset(inspect.signature(TokenizersBackend._encode_plus).parameters) | {"add_eos", "add_double_eos"}
+_CALL_OPTIONS = frozenset(inspect.signature(TokenizersBackend._encode_plus).parameters) | HANDLED_OPTIONS
 _ASCII_WORD = re.compile(r"[^ \t\n\r\v\f]+")
 
 
@@ -269,6 +269,8 @@ class TransfoXLTokenizer(RecurrentTokenizer):
 
     def __getattr__(self, key: str) -> Any:
         value = super().__getattr__(key)
+        if value is None and key == "bos_token_id" and self.unit != "word":  # What a text's first symbol follows.
+            return next(map(self._ids.get, self._words("\n" if self.keep_newlines else " ")), None)
         if value is not None or key not in ("pad_token", "pad_token_id"):
             return value
         # A new token would need a new embedding, and a real one must not become special.

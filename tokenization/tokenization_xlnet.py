@@ -2,16 +2,20 @@
 
 import io
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import sentencepiece
+import transformers
 from tokenizers import AddedToken, normalizers, processors
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES  # type: ignore[attr-defined]
+from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
-from .base import RecurrentTokenizer
-from .original_encoding import OriginalEncoder
-from .sentence_piece import CONTROL_SYMBOLS, PieceModel, cleaning_steps
+from .base import NO_LENGTH_LIMIT, RecurrentTokenizer
+from .batch_encoder import BatchEncoder
+from .original_encoding import WORD_START, OriginalEncoder
+from .sentence_piece import CONTROL_SYMBOLS, WHITESPACE, PieceModel, cleaning_steps
 
 SPECIAL_TOKENS = {
     "unk_token": "<unk>",
@@ -23,12 +27,15 @@ SPECIAL_TOKENS = {
     "mask_token": "<mask>",
 }
 USER_SYMBOLS = ("<eop>", ".", "(", ")", '"', "-", "–", "£", "€")
+WHERE_TO_LOOK = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 PADDING_SEGMENT = 3
 MAX_TRAINING_SENTENCES = 1_000_000
 
 
-class XLNetTokenizer(RecurrentTokenizer):
+class XLNetTokenizer(RecurrentTokenizer, transformers.XLNetTokenizer):
     """A Sentence Piece vocabulary of any type. It pads on the left and returns segment ids.
+
+    One that transformers 5 saved encodes exactly as it did there, without segment ids, since its model learned that.
 
     Literals such as `<sep>` in a text are special tokens, as everywhere in transformers. `split_special_tokens=True`
     reads them as plain text, as the original does.
@@ -48,7 +55,7 @@ class XLNetTokenizer(RecurrentTokenizer):
     vocab_files_names = {"vocab_file": "spiece.model", "tokenizer_file": "tokenizer.json"}
     model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
     padding_side = "left"
-    encoder_class = OriginalEncoder
+    encoder_class: type[BatchEncoder] = OriginalEncoder
 
     def __init__(
         self,
@@ -67,12 +74,19 @@ class XLNetTokenizer(RecurrentTokenizer):
         self.remove_space = options["remove_space"]
         if (options.get("sp_model_kwargs") or {}).get("enable_sampling"):
             raise ValueError("XLNetTokenizer does not sample segmentations. Remove sp_model_kwargs.")
-        if options.get("tokenizer_object") is None:
+        if _was_saved_by_version_5(options):
+            stock = transformers.XLNetTokenizer
+            self._tokenizer = stock(**stock.convert_to_native_format(**options)).backend_tokenizer
+            self.encoder_class = BatchEncoder
+            options.setdefault("model_input_names", stock.model_input_names)
+            _take_pieces(vocab, options)  # For the added tokens, and to remove the file from the options.
+        elif options.get("tokenizer_object") is None:
             pieces = _take_pieces(vocab, options)
             self._tokenizer = pieces.backend
             self._tokenizer.normalizer = pieces.normalizer(self.do_lower_case, self.keep_accents)
         if isinstance(options["mask_token"], str):
             options["mask_token"] = AddedToken(options["mask_token"], lstrip=True, special=True)
+        options.setdefault("model_input_names", self.model_input_names)  # So it is saved, and transformers reads it.
         extra = options.pop("additional_special_tokens", None) or options.get("extra_special_tokens")
         super().__init__(**options | {"extra_special_tokens": extra or ["<eop>", "<eod>"]})
         self._pad_token_type_id = PADDING_SEGMENT
@@ -111,6 +125,39 @@ class XLNetTokenizer(RecurrentTokenizer):
         except RuntimeError as error:
             raise ValueError(f"Could not train {vocab_size} pieces on this text: {error}") from error
         return cls(PieceModel.from_proto(trained.getvalue(), "The trained vocabulary"), do_lower_case=lower_case)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Load as usual. For another architecture, such as KoBERT, `AutoTokenizer` still gives transformers' class.
+
+        Args:
+            pretrained_model_name_or_path: A folder or Hub id.
+        """
+        if kwargs.get("_from_auto") and cls is XLNetTokenizer:
+            where = {name: kwargs[name] for name in WHERE_TO_LOOK if name in kwargs}
+            config = transformers.PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **where)[0]
+            if config.get("model_type") in CONFIG_MAPPING_NAMES and '"xlnet"' not in json.dumps(config):
+                return transformers.XLNetTokenizer.from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+
+    def _save_pretrained(self, save_directory: Any, file_names: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
+        """Overridden to write the settings as plain transformers needs them."""
+        path, model_config = Path(file_names[0]), Path(save_directory, "config.json")
+        settings = json.loads(path.read_bytes())
+        if settings.get("model_max_length") == NO_LENGTH_LIMIT:  # It would pad each text to a million tokens.
+            settings["model_max_length"] = VERY_LARGE_INTEGER
+        is_language_model = model_config.is_file() and b"XLNetLMHeadModel" in model_config.read_bytes()
+        if is_language_model and settings.get("model_input_names") == XLNetTokenizer.model_input_names:
+            del settings["model_input_names"]  # Its `generate` crashes on segment ids. Here they are the default.
+        path.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        return super()._save_pretrained(save_directory, file_names, *args, **kwargs)
+
+    def _are_tokens(self, strings: Sequence[Any]) -> bool:
+        """The first piece of a text has the mark for the start of a word, and a text in a batch has none."""
+        return super()._are_tokens(strings) and any(string.startswith(WORD_START) for string in strings)
+
+    def _with_special_tokens(self, ids: Any) -> Any:
+        return self.build_inputs_with_special_tokens(ids)
 
     @classmethod
     def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: object) -> dict[str, Any]:
@@ -152,6 +199,12 @@ def _by_name(positional: tuple[object, ...]) -> dict[str, Any]:
     if len(positional) > len(names):
         raise TypeError("XLNetTokenizer takes the arguments after keep_accents by name only.")
     return dict(zip(names, positional, strict=False))
+
+
+def _was_saved_by_version_5(options: dict[str, Any]) -> bool:
+    """Only version 5 writes `backend`, and only we write our normalizer."""
+    file = options.get("tokenizer_file")
+    return bool(options.get("backend") and file) and json.dumps(WHITESPACE).encode() not in Path(str(file)).read_bytes()
 
 
 def _take_pieces(

@@ -30,6 +30,7 @@ from .tokenization.tokenization_xlnet import XLNetTokenizer, XLNetTokenizerFast
 _ON_FIRST_USE = {
     "conversion.converter": ["convert"],
     "language.corpus": ["Corpus"],
+    "tasks.comparison": ["compare"],
     "tasks.evaluation": ["evaluate_task"],
     "tasks.finetuning": ["finetune"],
     "hub.pushing": ["push"],
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from .language.permutation import PermutationCollator
     from .language.pretraining_examples import PermutationObjective
     from .language.streams import MemoryCarrier, NextTokenObjective, Streams
+    from .tasks.comparison import compare
     from .tasks.evaluation import evaluate_task
     from .tasks.finetuning import finetune
     from .tasks.metrics import EntityMetric, GlueMetric, SquadMetric
@@ -88,6 +90,7 @@ __all__ = [
     "XLNetPreTrainedModel",
     "XLNetTokenizer",
     "XLNetTokenizerFast",
+    "compare",
     "convert",
     "evaluate_file",
     "evaluate_task",

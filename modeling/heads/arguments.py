@@ -24,8 +24,14 @@ def head_of(base_forward: Callable[..., object]) -> Callable[[Forward], Forward]
         def without_unset(*args: object, **kwargs: object) -> object:
             return call(*args, **{name: value for name, value in kwargs.items() if value is not None or name in names})
 
-        shared = [f"    {name}: {text}" for group, text in entries for name in group.split(", ") if name in names]
-        without_unset.__doc__ = "\n".join([inspect.getdoc(forward) or "", *shared])
+        own = inspect.getdoc(forward) or ""
+        shared = [
+            f"    {name}: {text}"
+            for group, text in entries
+            for name in group.split(", ")
+            if name in names and f"\n    {name}:" not in own
+        ]
+        without_unset.__doc__ = "\n".join([own, *shared])
         return cast(Forward, without_unset)
 
     return decorate

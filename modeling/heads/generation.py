@@ -15,7 +15,11 @@ from .captured_step import CapturedStep
 from .generated_memory import Trail
 from .steering import StopStrings, with_own_guidance
 
-PASSED_ON = ("output_attentions", "output_hidden_states", "head_mask", "mem_len")
+NOT_FOR_FORWARD = (
+    *("cache", "cache_position", "past_key_values", "next_sequence_length", "position_ids", "logits_to_keep", "trail"),
+    *("tokenizer", "resets", "use_mems", "perm_mask", "target_mapping"),
+)
+"""What transformers passes to every model, and what each step sets itself. All other arguments go to `forward`."""
 
 
 class MemoryGenerationMixin(GenerationMixin):
@@ -60,7 +64,7 @@ class MemoryGenerationMixin(GenerationMixin):
             "mems": mems,
             **({} if resets is None else {"resets": resets}),
             **self._next_token_inputs(tokens),
-            **{key: kwargs[key] for key in PASSED_ON if kwargs.get(key) is not None},
+            **{key: value for key, value in kwargs.items() if value is not None and key not in NOT_FOR_FORWARD},
         }
 
     def get_compiled_call(self, compile_config: object = None) -> CapturedStep:

@@ -31,6 +31,7 @@ def classify_in_segments(
     ending: int,
     mem_len: int,
     output_hidden_states: bool | None,
+    num_items_in_batch: Tensor | int | None,
 ) -> LogitsOutput:
     """Run a classifier on each segment of `inputs` [B, L, ...], and pool its logits.
 
@@ -80,5 +81,5 @@ def classify_in_segments(
             new = logits.index_copy(0, rows, logits[rows] + new if is_regression else torch.maximum(logits[rows], new))
         logits = new
     assert logits is not None
-    loss = None if labels is None else classification_loss(logits, labels, config)
+    loss = None if labels is None else classification_loss(logits, labels, config, num_items_in_batch)
     return LogitsOutput(loss=loss, logits=logits, hidden_states=tuple(hidden_states) or None)

@@ -45,7 +45,9 @@ def one_per_row(values: Tensor) -> Tensor:
     return values[:, 0] if values.dim() == 2 and values.shape[1] == 1 else values
 
 
-def classification_loss(logits: Tensor, labels: Tensor, config: PreTrainedConfig) -> Tensor:
+def classification_loss(
+    logits: Tensor, labels: Tensor, config: PreTrainedConfig, num_items_in_batch: Tensor | int | None
+) -> Tensor:
     """Regression, single-label or multi-label loss for logits [B, labels], by transformers' `problem_type` rule."""
     if config.problem_type is None:
         if logits.shape[-1] == 1:
@@ -56,12 +58,12 @@ def classification_loss(logits: Tensor, labels: Tensor, config: PreTrainedConfig
             config.problem_type = "multi_label_classification"
     if config.problem_type == "single_label_classification":
         labels = one_per_row(labels)
-        return mean_loss(label_losses(logits, labels), labels)
+        return mean_loss(label_losses(logits, labels), labels, num_items_in_batch)
     logits = one_per_row(precise(logits))
     targets = check_shape("labels", one_per_row(labels), *logits.shape).to(logits)
-    if config.problem_type == "regression":
-        return F.mse_loss(logits, targets)
-    return F.binary_cross_entropy_with_logits(logits, targets)
+    loss = F.mse_loss if config.problem_type == "regression" else F.binary_cross_entropy_with_logits
+    count = targets.numel() if num_items_in_batch is None else num_items_in_batch
+    return mean_loss(loss(logits, targets, reduction="none"), targets, count)
 
 
 def span_loss(start_logits: Tensor, end_logits: Tensor, starts: Tensor, ends: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ probe when they made them. Each call asks again, and the keys serve only while t
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -51,7 +51,8 @@ def shared_position_keys(
 
     Leaving out `mems` must be a sure way to a fresh result, so this trusts only a bare product and an equal answer.
     """
-    if not (is_bare_linear(projection) and has_values(answer)):
+    layer: Any = getattr(projection, "r_net", None) or projection.r
+    if not ((isinstance(layer, nn.Parameter) or is_bare_linear(layer)) and has_values(answer)):
         return make()
     asked, last = (positions, answer.dtype, answer.device), _LAST_POSITION_KEYS.get(projection)
     if last is None or last[0] != asked or not torch.equal(last[1], answer):

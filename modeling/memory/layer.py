@@ -10,7 +10,7 @@ from ..attention.masks import Mask
 from ..attention.positions import Positions
 from ..attention.rows import split_heads, unpacked
 from ..attention.scores import Keys
-from ..processor import laid_out_to_be_kept, project
+from ..processor import laid_out_to_be_kept
 from ..tracing import is_tracing
 from .cache import Cache, appended, same_answer, shared_position_keys
 
@@ -40,7 +40,8 @@ class LayerMemory:
     def projected(
         self,
         keys_and_values: Callable[[Tensor], tuple[Tensor, ...]],
-        position_net: nn.Module,
+        position_net: Callable[[Tensor], Tensor],
+        owner: nn.Module,
         positions: Positions,
         mask: Mask,
         n_head: int,
@@ -56,7 +57,7 @@ class LayerMemory:
         position_answer = None
         if new.probe is not None:
             probe = new.probe.to(mask.device).contiguous()
-            by_row, position_answer = keys_and_values(probe.clone()), project(position_net, probe[:1].clone())
+            by_row, position_answer = keys_and_values(probe.clone()), position_net(probe[:1].clone())
             answer = torch.cat([*by_row, position_answer.expand_as(by_row[0])], dim=1)
             if not (self.is_cached and self.cache and same_answer(answer, self.cache.answer)):
                 new.keys, new.values, new.position_keys, new.cache = None, None, None, Cache(answer)
@@ -71,15 +72,13 @@ class LayerMemory:
             distances = replace(positions, _encodings=None)
 
             def make() -> Tensor:
-                keys = split_heads(project(position_net, positions.encodings(new.states)), n_head, mask)
+                keys = split_heads(position_net(positions.encodings(new.states)), n_head, mask)
                 return (
                     laid_out_to_be_kept(keys) if new.cache and (mask.causal or mask.memory_len) else keys.contiguous()
                 )
 
             new.position_keys = (
-                make()
-                if position_answer is None
-                else shared_position_keys(position_net, position_answer, distances, make)
+                make() if position_answer is None else shared_position_keys(owner, position_answer, distances, make)
             )
             new.far, new.cache = positions.far, new.cache and new.cache._replace(positions=distances)
         if mask.zero_reach is not None:
@@ -98,7 +97,7 @@ class LayerMemory:
             new.cache = Cache(self.cache.answer, new.states._version, self.cache.positions, room, stop)
             return new
         new.cache = self.cache and Cache(self.cache.answer, positions=self.cache.positions)
-        new.states = torch.cat([self.states.to(states.dtype), states])
+        new.states = torch.cat([self.states.detach().to(states.dtype), states])
         new.keys = keys.contiguous() if past is None else torch.cat([past[1], keys], dim=2)
         new.values = values.contiguous() if past is None else torch.cat([past[2], values], dim=2)
         return new

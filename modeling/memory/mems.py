@@ -30,7 +30,7 @@ class Memory(Sequence[Tensor]):
     """True between the steps of one `generate`, which need not check the cache."""
 
     def __init__(self, states: Iterable[Tensor], attention_mask: Tensor | None = None) -> None:
-        self._layers = tuple(LayerMemory(state.detach()) for state in states)
+        self._layers = tuple(LayerMemory(state) for state in states)
         self.attention_mask = None if attention_mask is None else attention_mask.bool()
 
     @classmethod

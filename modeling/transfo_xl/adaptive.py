@@ -122,13 +122,28 @@ class AdaptiveSoftmax(nn.Module):
 
     def log_prob(self, hidden: Tensor) -> Tensor:
         """The log-probabilities [..., V] of all words, given `hidden` [..., C]."""
-        log_probs: Tensor = self(hidden, None, hidden)[1]
+        log_probs: Tensor = self(hidden, scored=hidden, both=True)[1]
         return log_probs
 
     def forward(
-        self, hidden: Tensor, targets: Tensor | None, scored: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """The losses [B, T] of `targets` given `hidden` [B, T, C], and the log-probabilities [B, S, V] of `scored`."""
+        self,
+        hidden: Tensor,
+        labels: Tensor | None = None,
+        keep_order: bool = False,
+        *,
+        targets: Tensor | None = None,
+        scored: Tensor | None = None,
+        both: bool = False,
+    ) -> Any:
+        """As in transformers 4: the losses [B * (T - 1)] of the shifted `labels`, or else log-probabilities [B * T, V].
+
+        The losses are always in the order of their positions, whatever `keep_order` says. With `both`, it returns the
+        losses [B, T] of `targets` given `hidden` [B, T, C], and the log-probabilities [B, S, V] of `scored` [B, S, C].
+        """
+        if not both:
+            if labels is None:
+                return self._log_probs(hidden.flatten(0, -2))
+            return self._losses(hidden[..., :-1, :].flatten(0, -2), labels[..., 1:].flatten())
         log_probs = None if scored is None else self._log_probs(scored)
         if targets is None:
             return None, log_probs

@@ -13,7 +13,7 @@ from ..heads.arguments import head_of
 from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.long_documents import classify_in_segments, needs_segments, refuse_in_segments
 from ..heads.losses import classification_loss, mean_loss, only_where, token_loss
-from ..outputs import LanguageModelOutput, LogitsOutput
+from ..outputs import LanguageModelOutput, LogitsOutput, passed_on
 from ..padding import last_token
 from ..remote_code import IS_REMOTE_CODE
 from .adaptive import AdaptiveSoftmax
@@ -120,12 +120,14 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         if output_logits is None:
             costly = self.config.cutoffs and (self.training or self.config.vocab_size > LARGE_VOCABULARY)
             output_logits = targets is None or not costly
-        losses, logits = self.crit(hidden, targets, keep_positions(hidden, logits_to_keep) if output_logits else None)
+        losses, logits = self.crit(
+            hidden, targets=targets, scored=keep_positions(hidden, logits_to_keep) if output_logits else None, both=True
+        )
         if targets is None:
-            return LanguageModelOutput(logits=logits, **base.extras())
+            return LanguageModelOutput(logits=logits, **passed_on(base))
         loss = mean_loss(losses, targets, num_items_in_batch)
         losses = losses[:, :-1] if shift_labels is None else losses
-        return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **base.extras())
+        return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **passed_on(base))
 
     def _targets(
         self,
@@ -179,11 +181,13 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
         use_cache: bool | None = None,
         mem_len: int | None = None,
         resets: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> LogitsOutput:
         """Without `attention_mask`, a text ends before the first `pad_token_id` that follows a token.
 
         Args:
             labels: [B] classes, or [B, num_labels] numbers, as the config's `problem_type` says.
+            num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
         """
         batch, length = check_tokens(input_ids, inputs_embeds, self.config)
         mask = text = padding_mask(attention_mask, None, batch, length)
@@ -195,15 +199,17 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
             refuse_in_segments(head_mask=head_mask, resets=resets, output_attentions=output_attentions or None)
             by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
             mem_len = self.config.mem_len if mem_len is None else mem_len
-            return classify_in_segments(self, by_token, text, mems, labels, 0, mem_len, output_hidden_states)
+            return classify_in_segments(
+                self, by_token, text, mems, labels, 0, mem_len, output_hidden_states, num_items_in_batch
+            )
         if text is None:
             text = cast(Tensor, inputs_embeds if input_ids is None else input_ids).new_ones(batch, length)
         inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
         options = {"attention_mask": mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
         base = self.transformer(*inputs, **options, return_dict=True, _pooled=last_token(text))
         logits = self.score(base.last_hidden_state[:, 0])
-        loss = None if labels is None else classification_loss(logits, labels, self.config)
-        return LogitsOutput(loss=loss, logits=logits, **base.extras())
+        loss = None if labels is None else classification_loss(logits, labels, self.config, num_items_in_batch)
+        return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
 
 
 class TransfoXLForTokenClassification(TransfoXLPreTrainedModel):
@@ -251,4 +257,4 @@ class TransfoXLForTokenClassification(TransfoXLPreTrainedModel):
         logits = self.classifier(base.last_hidden_state)
         real = padding_mask(attention_mask, None, *logits.shape[:2])
         loss = None if labels is None else token_loss(logits, labels, real, num_items_in_batch)
-        return LogitsOutput(loss=loss, logits=logits, **base.extras())
+        return LogitsOutput(loss=loss, logits=logits, **passed_on(base))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from ..memory.layer import LayerMemory
 from ..memory.recurrence import Recurrence, mask_after
 from ..outputs import BaseOutput, honours_return_dict
 from ..padding import take_positions
-from ..pretrained import ConfigField
+from ..pretrained import config_fields
 from ..processor import Dropout, project
 from .adaptive import AdaptiveEmbedding
 from .config import TransfoXLConfig
@@ -60,7 +61,7 @@ class TransfoXLAttention(nn.Module):
         Returns the new states, the memory extended by `hidden`, and any attention weights.
         """
         mask = mask.on(hidden.device)
-        mems = mems.projected(self._keys_and_values, self.r_net, positions, mask, self.n_head)
+        mems = mems.projected(self._keys_and_values, partial(project, self.r_net), self, positions, mask, self.n_head)
         queries, keys, values = project(self.qkv_net, self._pre_norm(hidden)).chunk(3, dim=-1)
         mems = mems.extended(hidden, split_heads(keys, self.n_head, mask), split_heads(values, self.n_head, mask), mask)
 
@@ -139,8 +140,8 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         config: A `TransfoXLConfig`.
     """
 
-    n_token, d_model, d_embed, n_layer, n_head, d_head = (ConfigField() for _ in range(6))
-    mem_len, clamp_len, same_length, attn_type = (ConfigField() for _ in range(4))
+    n_token, d_model, d_embed, n_layer, n_head, d_head = config_fields(6)
+    mem_len, clamp_len, same_length, attn_type = config_fields(4)
 
     def __init__(self, config: TransfoXLConfig) -> None:
         super().__init__(config)
@@ -176,6 +177,7 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         mem_len: int | None = None,
         resets: Tensor | None = None,
         position_ids: None = None,
+        num_items_in_batch: object = None,
         _pooled: Tensor | None = None,
     ) -> BaseOutput:
         """Read one segment. The heads take the same arguments.
@@ -193,6 +195,7 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
             mem_len: Overrides the config for this call. -1 keeps everything.
             resets: [B, T], true where a row starts afresh: nothing before is seen, now or through the next `mems`.
             position_ids: Only None, since positions are relative.
+            num_items_in_batch: Not used. Trainer passes it to a wrapper, which may pass on all that it gets.
             _pooled: [B] the one position of each row that a head will read. The output then has only that.
         """
         config = self.config

@@ -1,12 +1,17 @@
 """XLNet's config."""
 
+from typing import Any
+
 from huggingface_hub.dataclasses import strict
+from transformers.models.xlnet import configuration_xlnet as stock
 
 from ..config import RecurrentConfig
 
+POOLING_HEADS = ("XLNetForSequenceClassification", "XLNetForMultipleChoice")
+
 
 @strict
-class XLNetConfig(RecurrentConfig):
+class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
     """The fields of transformers' XLNet.
 
     The defaults are those of [xlnet/xlnet-large-cased](https://huggingface.co/xlnet/xlnet-large-cased). transformers
@@ -33,6 +38,8 @@ class XLNetConfig(RecurrentConfig):
         same_length: With `uni`, each position sees as many keys as the memory holds, and itself.
         summary_type: Which real token stands for the sequence: `last`, `first` or `cls_index` (the last), or their
             `mean`, or attention over them (`attn`).
+        summary_skips_padding: Whether padding is left out of the summary. transformers pools it like any token, so a
+            head that it saved may have learned to pool a pad. By default this is false for such a head, else true.
         summary_use_proj: Whether the summary goes through a linear layer.
         summary_activation: The activation after that, or None.
         summary_last_dropout: The dropout rate of the summary.
@@ -68,8 +75,9 @@ class XLNetConfig(RecurrentConfig):
     clamp_len: int = -1
     same_length: bool = False
     summary_type: str = "last"
+    summary_skips_padding: bool | None = None
     summary_use_proj: bool = True
-    summary_activation: str | None = "tanh"
+    summary_activation: str | None = "tanh"  # type: ignore[assignment]
     summary_last_dropout: float | int = 0.1
     start_n_top: int = 5
     end_n_top: int = 5
@@ -81,12 +89,31 @@ class XLNetConfig(RecurrentConfig):
     tie_word_embeddings: bool = True
 
     def __post_init__(self, **kwargs: object) -> None:
-        super().__post_init__(**kwargs)
+        super(stock.XLNetConfig, self).__post_init__(**kwargs)  # Its own would round `d_head` down.
         self._require_positive("n_head")
         if self.d_head is None:
             if self.d_model % self.n_head:
                 raise ValueError(f"d_model {self.d_model} is not a multiple of n_head {self.n_head}, so set d_head.")
             self.d_head = self.d_model // self.n_head
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Read a saved config, so that it means what it meant to the program that saved it.
+
+        Args:
+            config_dict: The content of `config.json`.
+            **kwargs: Fields to override.
+        """
+        saved = dict(config_dict)
+        if "soft_answer_start" in saved:  # Every release of ours writes this field.
+            if any(name in POOLING_HEADS for name in saved.get("architectures") or ()):
+                saved.setdefault("summary_skips_padding", True)
+        elif "transformers_version" in saved or "architectures" in saved:
+            if saved.get("mem_len") == 0:  # transformers keeps everything then.
+                saved["mem_len"] = None
+            if "quantization_config" in saved:  # Its quantizers do not reach the attention projections.
+                saved["quantizes_attention"] = False
+        return super().from_dict(saved, **kwargs)
 
     def validate_architecture(self) -> None:
         self._check_shared_fields()

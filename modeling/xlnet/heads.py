@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
+from transformers.models.xlnet import modeling_xlnet as stock
 
 from ..checks import check_tokens, padding_mask
 from ..heads.arguments import head_of
 from ..heads.long_documents import classify_in_segments, needs_segments, refuse_in_segments
 from ..heads.losses import classification_loss, label_losses, mean_loss, one_per_row, token_loss
-from ..outputs import BaseOutput, LogitsOutput
+from ..outputs import BaseOutput, LogitsOutput, passed_on
 from .config import XLNetConfig
 from .model import XLNetModel
-from .pooling import SequenceSummary
+from .pooling import XLNetSequenceSummary, keep_pooling_with_weights
 from .pretrained import XLNetPreTrainedModel
 
 
-class XLNetForSequenceClassification(XLNetPreTrainedModel):
+class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenceClassification):
     """Classifies, or regresses on, a summary of the real tokens.
 
     Args:
@@ -27,7 +29,8 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel):
         super().__init__(config)
         self.num_labels = config.num_labels or 0
         self.transformer = XLNetModel(config)
-        self.sequence_summary = SequenceSummary(config)
+        self.sequence_summary = XLNetSequenceSummary(config)
+        keep_pooling_with_weights(self)
         self.logits_proj = nn.Linear(config.d_model, self.num_labels)
         self.post_init()
 
@@ -50,11 +53,13 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel):
         use_cache: bool | None = None,
         mem_len: int | None = None,
         resets: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> LogitsOutput:
         """Score each class, or predict each number.
 
         Args:
             labels: [B] classes, or [B, num_labels] numbers, as the config's `problem_type` says.
+            num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
         """
         batch, length = check_tokens(input_ids, inputs_embeds, self.config)
         mask = padding_mask(attention_mask, input_mask, batch, length)
@@ -63,18 +68,20 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel):
             refuse_in_segments(output_attentions=output_attentions or None)
             by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "token_type_ids": token_type_ids}
             mem_len = (self.config.mem_len or self.config.segment_len or 0) if mem_len is None else mem_len
-            return classify_in_segments(self, by_token, mask, mems, labels, 2, mem_len, output_hidden_states)
-        text = input_ids, mask, mems, perm_mask, target_mapping, token_type_ids, None, inputs_embeds
+            return classify_in_segments(
+                self, by_token, mask, mems, labels, 2, mem_len, output_hidden_states, num_items_in_batch
+            )
+        text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
         switches = use_mems, output_attentions, output_hidden_states
         read = partial(self.transformer, *text, *switches, use_cache=use_cache, mem_len=mem_len, resets=resets)
         tokens = inputs_embeds if input_ids is None else input_ids
         summary, base = _summarise(self, read, tokens, mask, target_mapping is not None)
         logits = self.logits_proj(summary)
-        loss = None if labels is None else classification_loss(logits, labels, self.config)
-        return LogitsOutput(loss=loss, logits=logits, **base.extras())
+        loss = None if labels is None else classification_loss(logits, labels, self.config, num_items_in_batch)
+        return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
 
 
-class XLNetForMultipleChoice(XLNetPreTrainedModel):
+class XLNetForMultipleChoice(XLNetPreTrainedModel, stock.XLNetForMultipleChoice):
     """Scores each choice by its summary. The inputs have an axis for the choices after the batch.
 
     Args:
@@ -84,7 +91,8 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel):
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__(config)
         self.transformer = XLNetModel(config)
-        self.sequence_summary = SequenceSummary(config)
+        self.sequence_summary = XLNetSequenceSummary(config)
+        keep_pooling_with_weights(self)
         self.logits_proj = nn.Linear(config.d_model, 1)
         self.post_init()
 
@@ -106,11 +114,13 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel):
         return_dict: bool | None = None,
         use_cache: bool | None = None,
         mem_len: int | None = None,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> LogitsOutput:
         """Score each choice. Each input has the axis of the choices after B.
 
         Args:
             labels: [B] the right choice.
+            num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
         """
 
         def flat(tensor: Tensor | None, dims: int) -> Tensor | None:
@@ -124,16 +134,27 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel):
         input_ids, attention_mask, input_mask = flat(input_ids, 2), flat(attention_mask, 2), flat(input_mask, 2)
         perm_mask, target_mapping, inputs_embeds = flat(perm_mask, 3), flat(target_mapping, 3), flat(inputs_embeds, 3)
         mask = padding_mask(attention_mask, input_mask, *check_tokens(input_ids, inputs_embeds, self.config))
-        text = input_ids, mask, mems, perm_mask, target_mapping, flat(token_type_ids, 2), None, inputs_embeds
+        text = (
+            input_ids,
+            attention_mask,
+            mems,
+            perm_mask,
+            target_mapping,
+            flat(token_type_ids, 2),
+            input_mask,
+            inputs_embeds,
+        )
         switches = use_mems, output_attentions, output_hidden_states
         read = partial(self.transformer, *text, *switches, use_cache=use_cache, mem_len=mem_len)
         summary, base = _summarise(self, read, tokens.flatten(0, 1), mask, target_mapping is not None)
         logits = self.logits_proj(summary).view(tokens.shape[:2])
-        loss = None if labels is None else mean_loss(label_losses(logits, one_per_row(labels)), labels)
-        return LogitsOutput(loss=loss, logits=logits, **base.extras())
+        loss = (
+            None if labels is None else mean_loss(label_losses(logits, one_per_row(labels)), labels, num_items_in_batch)
+        )
+        return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
 
 
-class XLNetForTokenClassification(XLNetPreTrainedModel):
+class XLNetForTokenClassification(XLNetPreTrainedModel, stock.XLNetForTokenClassification):
     """Classifies each token.
 
     Args:
@@ -183,7 +204,7 @@ class XLNetForTokenClassification(XLNetPreTrainedModel):
         if labels is not None:
             real = padding_mask(attention_mask, input_mask, *logits.shape[:2])
             loss = token_loss(logits, labels, real, num_items_in_batch)
-        return LogitsOutput(loss=loss, logits=logits, **base.extras())
+        return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
 
 
 def _summarise(
@@ -195,7 +216,16 @@ def _summarise(
 ) -> tuple[Tensor, BaseOutput]:
     """The summary [B, C]. If it takes a single token, the base model's `read` is told which, and computes no other."""
     assert tokens is not None
-    real = tokens.new_ones(tokens.shape[:2]) if mask is None else mask
-    pooled = None if has_targets else model.sequence_summary.position(real)
+    summary: Any = model.sequence_summary
+    # A user's own pooling takes only the states. PEFT's wrapper for a trained head passes everything on.
+    if type(getattr(summary, "original_module", summary)).forward is not XLNetSequenceSummary.forward:
+        base = read(return_dict=True)
+        return summary(base.last_hidden_state), base
+    mask = mask if model.config.summary_skips_padding and not has_targets else None
+    is_told = not has_targets and type(model.transformer).forward is XLNetModel.forward
+    pooled = summary.position(tokens.new_ones(tokens.shape[:2]) if mask is None else mask) if is_told else None
+    if pooled is None:
+        base = read(return_dict=True)
+        return summary(base.last_hidden_state, attention_mask=mask), base
     base = read(return_dict=True, _pooled=pooled)
-    return model.sequence_summary(base.last_hidden_state, None if has_targets or pooled is not None else mask), base
+    return summary(base.last_hidden_state), base

@@ -7,12 +7,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from transformers.models.xlnet import modeling_xlnet as stock
 
 from ..checks import padding_mask
 from ..heads.arguments import head_of
 from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.losses import label_losses, mean_loss, only_where
-from ..outputs import LanguageModelOutput
+from ..outputs import LanguageModelOutput, passed_on
 from ..processor import project
 from ..tracing import is_tracing
 from .config import XLNetConfig
@@ -22,7 +23,7 @@ from .pretrained import XLNetPreTrainedModel
 from .streams import positions_to_predict
 
 
-class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
+class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetLMHeadModel):  # type: ignore[misc]
     """XLNet as a permutation language model.
 
     It generates in one factorization order: the prompt's tokens see each other, and each new token sees what
@@ -38,14 +39,14 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__(config)
         self.transformer = XLNetModel(config)
-        self.lm_loss: nn.Module = nn.Linear(config.d_model, config.vocab_size)
+        self.lm_loss: Any = nn.Linear(config.d_model, config.vocab_size)
         self.post_init()
 
     def get_output_embeddings(self) -> nn.Module:
         is_replaced = self.training and "forward" in vars(self) and self.config.attn_type == "bi"
         if is_replaced and sys._getframe(1).f_code.co_name.endswith("forward"):
             raise ValueError(LEAK_MESSAGE)  # A trainer such as TRL's has replaced `forward` with its own causal loss.
-        return self.lm_loss
+        return cast(nn.Module, self.lm_loss)
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
         self.lm_loss = new_embeddings
@@ -92,6 +93,8 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
         switches = use_mems, output_attentions, output_hidden_states
         targets = {"target_positions": target_positions, "input_q": input_q}
         options = {"use_cache": use_cache, "mem_len": mem_len, "reuse_len": reuse_len, "bi_data": bi_data}
+        if type(self.transformer) is stock.XLNetModel and (target_positions is not None or input_q is not None):
+            raise ValueError("The body is transformers' own XLNetModel, which would ignore these targets. Load ours.")
         base = self.transformer(*text, *switches, return_dict=True, **targets, **options, resets=resets)
         logits = project(self.lm_loss, keep_positions(base.last_hidden_state, logits_to_keep))
         if labels is None:
@@ -99,7 +102,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
             if self.training and has_no_order and logits.requires_grad and not is_tracing():
                 # The caller computes the loss, and we cannot tell a masked-LM loss from a causal one.
                 warnings.warn(f"Unless your targets are masked out of the input, {LEAK_MESSAGE}", stacklevel=2)
-            return LanguageModelOutput(logits=logits, **base.extras())
+            return LanguageModelOutput(logits=logits, **passed_on(base))
         tokens = cast(Tensor, inputs_embeds if input_ids is None else input_ids)
         batch, length = tokens.shape[:2]
         real = padding_mask(attention_mask, input_mask, batch, length)
@@ -109,7 +112,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel):
         if input_ids is not None and (positions is not None or labels.shape == input_ids.shape):
             self._refuse_visible_labels(input_ids, labels, real, perm_mask, positions, input_q is not None)
         loss = mean_loss(losses, labels, num_items_in_batch)
-        return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **base.extras())
+        return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **passed_on(base))
 
     def _refuse_visible_labels(
         self,

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import get_activation
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.xlnet import modeling_xlnet as stock
 
 from ..attention.cores import Attend, attention_core
 from ..attention.masks import Mask
@@ -20,33 +24,37 @@ from ..memory.layer import LayerMemory
 from ..memory.recurrence import Recurrence, mask_after
 from ..outputs import BaseOutput, honours_return_dict
 from ..padding import take_positions
-from ..pretrained import ConfigField
-from ..processor import Dropout, project
+from ..pretrained import config_fields
+from ..processor import Dropout, linear, project
 from .config import XLNetConfig
-from .file_format import accept_stock_tensors
 from .pretrained import XLNetPreTrainedModel
+from .projections import accept_either_form, to_linear, use_linear_layers
 from .streams import StreamMasks, attend_streams, join_streams, positions_to_predict, split_streams
 
+LIVE_LAYERS: WeakSet["XLNetLayer"] = WeakSet()
+"""For translating the optimizer states of earlier formats, which know parameters only by their position."""
 
-class XLNetAttention(nn.Module):
+
+class XLNetRelativeAttention(stock.XLNetRelativeAttention):
     def __init__(self, config: XLNetConfig) -> None:
-        super().__init__()
-        self.n_head, heads = config.n_head, (config.n_head, config.d_head or 0)
-        width = heads[0] * heads[1]
-        self.q = nn.Linear(config.d_model, width, bias=False)
-        self.k = nn.Linear(config.d_model, width, bias=False)
-        self.v = nn.Linear(config.d_model, width, bias=False)
-        self.r = nn.Linear(config.d_model, width, bias=False)
-        self.o = nn.Linear(width, config.d_model, bias=False)
-        self.r_w_bias = nn.Parameter(torch.empty(heads))
-        self.r_r_bias = nn.Parameter(torch.empty(heads))
-        self.r_s_bias = nn.Parameter(torch.empty(heads))
+        nn.Module.__init__(self)  # transformers' constructor refuses a free `d_head`.
+        self.d_model, self.n_head, self.d_head = config.d_model, config.n_head, config.d_head or 0
+        self.scale, heads = self.d_head**-0.5, (self.n_head, self.d_head)
+        self.q, self.k, self.v, self.o, self.r = (nn.Parameter(torch.empty(self.d_model, *heads)) for _ in range(5))
+        self.r_r_bias, self.r_s_bias, self.r_w_bias = (nn.Parameter(torch.empty(heads)) for _ in range(3))
         self.seg_embed = nn.Parameter(torch.empty(2, *heads))
+        if getattr(config, "quantization_config", None) and getattr(config, "quantizes_attention", True):
+            use_linear_layers(self)
         self.layer_norm = nn.LayerNorm(config.d_model, eps=config.layer_norm_eps)
         self.dropout = Dropout(config.dropout)
-        self.register_load_state_dict_pre_hook(accept_stock_tensors)
+        self.register_load_state_dict_pre_hook(accept_either_form)
 
-    def forward(
+    def project(self, name: str, states: Tensor) -> Tensor:
+        """Apply the projection `q`, `k`, `v`, `r` or `o` to [B, T, C], or for `o` to [B, T, H * D]."""
+        projection = getattr(self, name)
+        return linear(states, to_linear(name, projection)) if isinstance(projection, Tensor) else projection(states)
+
+    def forward(  # type: ignore[override]
         self,
         content: Tensor,
         query: Tensor | None,
@@ -62,7 +70,7 @@ class XLNetAttention(nn.Module):
         """
         masks = masks.on(content.device)
         mask = masks.content
-        mems = mems.projected(self._keys_and_values, self.r, positions, mask, self.n_head)
+        mems = mems.projected(self._keys_and_values, partial(self.project, "r"), self, positions, mask, self.n_head)
         keys, values = (split_heads(rows, self.n_head, mask) for rows in self._keys_and_values(content))
         mems = mems.extended(content, keys, values, mask)
 
@@ -71,25 +79,25 @@ class XLNetAttention(nn.Module):
             content_bias = mark_used(content_bias, self.seg_embed, self.r_s_bias)
         all_keys = mems.with_biases(content_bias, self.r_r_bias, self.seg_embed, self.r_s_bias)
         both = join_streams(rows_to_update(content, mask), query)
-        queries = split_heads(project(self.q, both), self.n_head, mask)
+        queries = split_heads(self.project("q", both), self.n_head, mask)
         attended, weights = attend_streams(attend, queries, all_keys, masks, drop_probability(self.dropout))
-        content, query = split_streams(self.layer_norm(both + self.dropout(project(self.o, attended))), query)
+        content, query = split_streams(self.layer_norm(both + self.dropout(self.project("o", attended))), query)
         return content, query, mems, weights
 
     def _keys_and_values(self, states: Tensor) -> tuple[Tensor, ...]:
         states = states.contiguous()
-        return project(self.k, states), project(self.v, states)
+        return self.project("k", states), self.project("v", states)
 
 
-class XLNetFeedForward(nn.Module):
+class XLNetFeedForward(stock.XLNetFeedForward):
     def __init__(self, config: XLNetConfig) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
+        self.layer_norm = nn.LayerNorm(config.d_model, eps=config.layer_norm_eps)
         self.layer_1 = nn.Linear(config.d_model, config.d_inner)
         self.layer_2 = nn.Linear(config.d_inner, config.d_model)
         # `gelu_new` is the tanh formula spelt out in eight steps. PyTorch has it in one.
         name = "gelu_pytorch_tanh" if config.ff_activation == "gelu_new" else config.ff_activation
         self.activation_function = get_activation(name)
-        self.layer_norm = nn.LayerNorm(config.d_model, eps=config.layer_norm_eps)
         self.dropout = Dropout(config.dropout)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -98,11 +106,12 @@ class XLNetFeedForward(nn.Module):
         return output
 
 
-class XLNetLayer(GradientCheckpointingLayer):
+class XLNetLayer(GradientCheckpointingLayer, stock.XLNetLayer):
     def __init__(self, config: XLNetConfig) -> None:
-        super().__init__()
-        self.rel_attn = XLNetAttention(config)
+        nn.Module.__init__(self)
+        self.rel_attn = XLNetRelativeAttention(config)
         self.ff = XLNetFeedForward(config)
+        LIVE_LAYERS.add(self)
 
     def forward(
         self, content: Tensor, query: Tensor | None, *context: object
@@ -112,26 +121,26 @@ class XLNetLayer(GradientCheckpointingLayer):
         return content, query, mems, weights
 
 
-class XLNetModel(XLNetPreTrainedModel):
+class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
     """XLNet without a head.
 
     Args:
         config: An `XLNetConfig`.
     """
 
-    d_model, n_layer, attn_type, bi_data = (ConfigField() for _ in range(4))
-    mem_len, reuse_len, clamp_len, same_length = (ConfigField() for _ in range(4))
+    d_model, n_layer, attn_type, bi_data = config_fields(4)
+    mem_len, reuse_len, clamp_len, same_length = config_fields(4)
 
     def __init__(self, config: XLNetConfig) -> None:
         super().__init__(config)
-        self.word_embedding: nn.Module = nn.Embedding(config.vocab_size, config.d_model)
+        self.word_embedding: Any = nn.Embedding(config.vocab_size, config.d_model)
         self.mask_emb = nn.Parameter(torch.empty(1, 1, config.d_model))
         self.layer = nn.ModuleList(XLNetLayer(config) for _ in range(config.n_layer))
         self.dropout = Dropout(config.dropout)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
-        return self.word_embedding
+        return cast(nn.Module, self.word_embedding)
 
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.word_embedding = value
@@ -160,6 +169,7 @@ class XLNetModel(XLNetPreTrainedModel):
         resets: Tensor | None = None,
         head_mask: None = None,
         position_ids: None = None,
+        num_items_in_batch: object = None,
         _pooled: Tensor | None = None,
     ) -> BaseOutput:
         """Read one segment. With targets, the output is the query stream. The heads take the same arguments.
@@ -182,6 +192,7 @@ class XLNetModel(XLNetPreTrainedModel):
             mem_len, reuse_len, bi_data: Override the config for this call. `mem_len=-1` keeps everything.
             resets: [B, T], true where a row starts afresh. It needs `attn_type="uni"`.
             head_mask, position_ids: Only None, which other libraries pass to any model.
+            num_items_in_batch: Not used. Trainer passes it to a wrapper, which may pass on all that it gets.
             _pooled: [B] the one position of each row that a head will read. The output then has only that.
         """
         config = self.config

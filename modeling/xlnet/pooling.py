@@ -1,12 +1,15 @@
 """Reducing a sequence to one vector, whichever side it is padded on."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers.activations import get_activation
+from transformers.models.xlnet import modeling_xlnet as stock
 
 from ..padding import last_token, take_positions
 from ..processor import Dropout
-from .config import XLNetConfig
+from .config import POOLING_HEADS, XLNetConfig
 
 
 class AttentionPooling(nn.Module):
@@ -35,11 +38,39 @@ class AttentionPooling(nn.Module):
         return summary
 
 
-class SequenceSummary(nn.Module):
+def skips_padding(config: XLNetConfig) -> bool:
+    """The config's `summary_skips_padding`, or its default."""
+    stated = getattr(config, "summary_skips_padding", None)
+    return not any(name in POOLING_HEADS for name in config.architectures or ()) if stated is None else bool(stated)
+
+
+def keep_pooling_with_weights(head: nn.Module) -> None:
+    """Let a head's state dict say how it pools, since many programs save nothing else."""
+    head.register_state_dict_post_hook(_note_pooling)
+    head.register_load_state_dict_pre_hook(_take_pooling)
+
+
+def _note_pooling(head: Any, state_dict: object, prefix: str, metadata: dict[str, object]) -> None:
+    metadata["summary_skips_padding"] = skips_padding(head.config)
+
+
+def _take_pooling(head: Any, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *_: object) -> None:
+    """Without that note, a state dict is transformers' own, unless it has the linear layers of formats 1 and 2."""
+    if "version" in metadata and f"{prefix}logits_proj.weight" in state_dict:
+        is_earlier_format = any(".rel_attn.q." in key for key in state_dict)
+        head.config.summary_skips_padding = metadata.get("summary_skips_padding", is_earlier_format)
+
+
+class XLNetSequenceSummary(stock.XLNetSequenceSummary):
     """Pool by the config's `summary_type`, then project."""
 
+    summary: Any
+    first_dropout: Any
+    last_dropout: Any
+
     def __init__(self, config: XLNetConfig) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # transformers' constructor refuses attention pooling.
+        config.summary_skips_padding = skips_padding(config)
         self.summary_type = config.summary_type
         if self.summary_type == "attn":
             self.attention = AttentionPooling(config)
@@ -48,24 +79,26 @@ class SequenceSummary(nn.Module):
         self.first_dropout = Dropout(getattr(config, "summary_first_dropout", 0.0))
         self.last_dropout = Dropout(config.summary_last_dropout)
 
-    def position(self, mask: Tensor) -> Tensor | None:
+    def position(self, attention_mask: Tensor) -> Tensor | None:
         """The one position [B] that is read, or None if all are."""
         if self.summary_type in ("mean", "attn"):
             return None
-        return mask.long().argmax(dim=1) if self.summary_type == "first" else last_token(mask)
+        return attention_mask.long().argmax(dim=1) if self.summary_type == "first" else last_token(attention_mask)
 
-    def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[B, T, C] -> [B, C], over the real tokens of `mask` [B, T]."""
-        if mask is None:
-            mask = hidden.new_ones(hidden.shape[:2], dtype=torch.bool)
-        mask = mask.to(hidden.device)
-        position = self.position(mask)
+    def forward(
+        self, hidden_states: Tensor, cls_index: Tensor | None = None, attention_mask: Tensor | None = None
+    ) -> Tensor:
+        """[B, T, C] -> [B, C], over the tokens of `attention_mask` [B, T]. `cls_index` [B] is for that type."""
+        if attention_mask is None:
+            attention_mask = hidden_states.new_ones(hidden_states.shape[:2], dtype=torch.bool)
+        mask = attention_mask.to(hidden_states.device)
+        position = cls_index if self.summary_type == "cls_index" and cls_index is not None else self.position(mask)
         if position is not None:
-            pooled = take_positions(hidden, position[:, None])[:, 0]
+            pooled = take_positions(hidden_states, position[:, None])[:, 0]
         elif self.summary_type == "attn":
-            pooled = self.attention(hidden, mask)
+            pooled = self.attention(hidden_states, mask)
         else:
             shares = mask / mask.sum(dim=1, keepdim=True).clamp(min=1)
-            pooled = (hidden * shares[..., None].to(hidden.dtype)).sum(dim=1)
+            pooled = (hidden_states * shares[..., None].to(hidden_states.dtype)).sum(dim=1)
         summary: Tensor = self.last_dropout(self.activation(self.summary(self.first_dropout(pooled))))
         return summary

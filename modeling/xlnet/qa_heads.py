@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..checks import check_shape, padding_mask
+from ..checks import IGNORE_INDEX, check_shape, padding_mask
 from ..heads.arguments import head_of
 from ..heads.losses import one_per_row, precise, span_loss
 from ..layers import mark_used
-from ..outputs import BeamSpanOutput, SpanOutput
+from ..outputs import BeamSpanOutput, SpanOutput, passed_on
 from ..padding import last_token, take_positions
-from ..processor import project
 from ..tracing import size
 from .config import XLNetConfig
 from .model import XLNetModel
@@ -27,7 +27,23 @@ def _restrict(logits: Tensor, allowed: Tensor | None) -> Tensor:
     return logits if allowed is None else logits.masked_fill(~allowed.to(logits.device), IMPOSSIBLE)
 
 
-class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel):
+def _with_labelled_padding(attention_mask: Tensor, starts: Tensor | None, ends: Tensor | None) -> Tensor:
+    """The positions [B, T] that the loss chooses among: the real tokens, or all if a label points at padding.
+
+    Many scripts label a window without the answer (0, 0), and with left padding that position may be a pad. The loss
+    is then transformers' own, in which every pad also serves as a wrong choice.
+    """
+    if starts is None or ends is None:
+        return attention_mask
+    positions = torch.arange(attention_mask.shape[1], device=attention_mask.device)
+    starts, ends = (labels.reshape(-1, 1).to(positions) for labels in (starts, ends))
+    starts, ends = (labels.masked_fill((labels < 0) & (labels != IGNORE_INDEX), 0) for labels in (starts, ends))
+    if starts.shape[0] != attention_mask.shape[0] or ends.shape != starts.shape:  # The loss reports a wrong shape.
+        return attention_mask
+    return attention_mask | (((positions == starts) | (positions == ends)) & ~attention_mask).any()
+
+
+class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel, stock.XLNetForQuestionAnsweringSimple):
     """Scores starts and ends independently, as BERT does.
 
     Args:
@@ -74,48 +90,12 @@ class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel):
         loss = None
         if start_positions is not None and end_positions is not None:
             real = padding_mask(attention_mask, input_mask, *start_logits.shape)
+            real = real if real is None else _with_labelled_padding(real, start_positions, end_positions)
             loss = span_loss(_restrict(start_logits, real), _restrict(end_logits, real), start_positions, end_positions)
-        return SpanOutput(loss=loss, start_logits=start_logits, end_logits=end_logits, **base.extras())
+        return SpanOutput(loss=loss, start_logits=start_logits, end_logits=end_logits, **passed_on(base))
 
 
-class StartLogits(nn.Module):
-    def __init__(self, config: XLNetConfig) -> None:
-        super().__init__()
-        self.dense = nn.Linear(config.d_model, 1)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        """[B, T, C] -> [B, T]"""
-        logits: Tensor = self.dense(hidden)
-        return logits[..., 0]
-
-
-class EndLogits(nn.Module):
-    def __init__(self, config: XLNetConfig) -> None:
-        super().__init__()
-        self.dense_0 = nn.Linear(2 * config.d_model, config.d_model)
-        self.LayerNorm = nn.LayerNorm(config.d_model, eps=config.layer_norm_eps)
-        self.dense_1 = nn.Linear(config.d_model, 1)
-
-    def forward(self, hidden: Tensor, start_states: Tensor) -> Tensor:
-        """Score each token [B, T, C] as the end for each start [B, S, C]: [B, S, T]."""
-        pairs = torch.cat(torch.broadcast_tensors(hidden[:, None], start_states[:, :, None]), dim=-1)
-        logits: Tensor = self.dense_1(self.LayerNorm(project(self.dense_0, pairs).tanh()))
-        return logits[..., 0]
-
-
-class AnswerClass(nn.Module):
-    def __init__(self, config: XLNetConfig) -> None:
-        super().__init__()
-        self.dense_0 = nn.Linear(2 * config.d_model, config.d_model)
-        self.dense_1 = nn.Linear(config.d_model, 1, bias=False)
-
-    def forward(self, start_state: Tensor, cls_state: Tensor) -> Tensor:
-        """The logit [B] of "there is no answer", from two states [B, C]."""
-        logits: Tensor = self.dense_1(self.dense_0(torch.cat([start_state, cls_state], dim=-1)).tanh())
-        return logits[..., 0]
-
-
-class XLNetForQuestionAnswering(XLNetPreTrainedModel):
+class XLNetForQuestionAnswering(XLNetPreTrainedModel, stock.XLNetForQuestionAnswering):
     """The authors' head: ends are scored given a start, found by beam search, and answerability is classified.
 
     Args:
@@ -126,9 +106,9 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel):
         super().__init__(config)
         self.start_n_top, self.end_n_top = config.start_n_top, config.end_n_top
         self.transformer = XLNetModel(config)
-        self.start_logits = StartLogits(config)
-        self.end_logits = EndLogits(config)
-        self.answer_class = AnswerClass(config)
+        self.start_logits = stock.XLNetPoolerStartLogits(config)
+        self.end_logits = stock.XLNetPoolerEndLogits(config)
+        self.answer_class = stock.XLNetPoolerAnswerClass(config)
         self.post_init()
 
     @head_of(XLNetModel.forward)
@@ -170,30 +150,39 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel):
         batch, length = hidden.shape[0], size(hidden, 1)
         real = padding_mask(attention_mask, input_mask, batch, length)
         real = hidden.new_ones(batch, length, dtype=torch.bool) if real is None else real.to(hidden.device)
-        allowed = real if p_mask is None else real & (check_shape("p_mask", p_mask, batch, length) == 0).to(real)
+        candidates = _with_labelled_padding(real, start_positions, end_positions)
+        allowed = (
+            candidates if p_mask is None else candidates & (check_shape("p_mask", p_mask, batch, length) == 0).to(real)
+        )
         cls_index = last_token(real) if cls_index is None else one_per_row(cls_index)
-        cls_state = take_positions(hidden, cls_index[:, None])[:, 0]
+        cls_index = cls_index.to(hidden.device) % length
 
         start_logits = _restrict(self.start_logits(hidden), allowed)
         expected_start = torch.einsum("bt,btc->bc", start_logits.softmax(dim=-1).to(hidden), hidden)
         loss = None
         if start_positions is not None and end_positions is not None:
             true_start = take_positions(hidden, one_per_row(start_positions).clamp(0, length - 1)[:, None])
-            end_logits = _restrict(self.end_logits(hidden, true_start)[:, 0], allowed)
+            end_logits = _restrict(self._end_logits(hidden, true_start)[:, 0], allowed)
             loss = span_loss(start_logits, end_logits, start_positions, end_positions)
             if is_impossible is None:
                 loss = mark_used(loss, *self.answer_class.parameters())
             else:
                 start = expected_start if getattr(self.config, "soft_answer_start", False) else true_start[:, 0]
-                no_answer = precise(self.answer_class(start, cls_state))
+                no_answer = precise(self.answer_class(hidden, start_states=start, cls_index=cls_index))
                 truth = one_per_row(is_impossible).to(no_answer)
                 loss = loss + F.binary_cross_entropy_with_logits(no_answer, truth).to(loss.device) / 2
             if self.training:
-                return BeamSpanOutput(loss=loss, **base.extras())
+                return BeamSpanOutput(loss=loss, **passed_on(base))
 
         start_log_probs, starts = start_logits.log_softmax(dim=-1).topk(torch.sym_min(self.start_n_top, length))
-        end_logits = _restrict(self.end_logits(hidden, take_positions(hidden, starts)), allowed[:, None])
+        end_logits = _restrict(self._end_logits(hidden, take_positions(hidden, starts)), allowed[:, None])
         end_log_probs, ends = end_logits.log_softmax(dim=-1).topk(torch.sym_min(self.end_n_top, length))
-        cls_logits = self.answer_class(expected_start, cls_state)
+        cls_logits = self.answer_class(hidden, start_states=expected_start, cls_index=cls_index)
         beams = start_log_probs, starts, end_log_probs.flatten(1), ends.flatten(1)
-        return BeamSpanOutput(loss, *beams, cls_logits, **base.extras())
+        return BeamSpanOutput(loss, *beams, cls_logits, **passed_on(base))
+
+    def _end_logits(self, hidden: Tensor, start_states: Tensor) -> Tensor:
+        """Score each token [B, T, C] as the end for each start [B, S, C]: [B, S, T]."""
+        tokens, starts = torch.broadcast_tensors(hidden[:, None], start_states[:, :, None])
+        logits: Tensor = self.end_logits(tokens, start_states=starts)
+        return logits

@@ -3,12 +3,15 @@
 import json
 import re
 import sysconfig
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
-from helpers import REFERENCE, close, python, saved_with_tokenizer, story
+from helpers import REFERENCE, close, python, saved_with_tokenizer, stock_xlnet, story
 from huggingface_hub import ModelCard
 from loopback_hub import loopback_hub
+from short_runs import run
 from test_heads import HEADS
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -105,7 +108,7 @@ def test_push_then_load_without_the_package(tmp_path):
             AutoTokenizer.from_pretrained(folder)("the miller sold flour, again", return_tensors="pt"),
         )
         assert type(model).__module__.startswith("transformers_xl")
-        if name == "xlnet":  # Plain transformers' tokenizer returns no segment ids.
+        if name == "xlnet":  # In plain transformers, a language model's tokenizer returns no segment ids.
             del inputs["token_type_ids"]
         close(logits, model(**inputs).logits.detach())
     files = hub.repositories["user/classifier"]
@@ -131,3 +134,29 @@ def test_every_card_s_snippet_runs(cls, tmp_path, capsys):
     exec(re.search("```python(.*?)```", card.text, re.S)[1], names)
     assert type(names["model"]) is cls and capsys.readouterr().out
     assert "<script>" not in card.text and "[a](b)" not in card.text
+
+
+def run_snippet(folder, capsys):
+    capsys.readouterr()
+    names = {}
+    exec(re.search("```python(.*?)```", (folder / "README.md").read_text(), re.S)[1], names)
+    return names, capsys.readouterr().out
+
+
+@pytest.mark.parametrize("preset", ["xlnet-tiny", "transfo-xl-tiny"])
+@pytest.mark.parametrize("long_documents", [False, True])
+def test_a_classifier_s_snippet_gives_predict_s_answer(preset, long_documents, tmp_path, capsys, in_a_folder_with_data):
+    run("finetune", preset=preset, max_length=8, long_documents=long_documents, max_steps=2)
+    (tmp_path / "new.txt").write_text("The mill stands on the river.")
+    needs_import = "import transformers_xl" in (tmp_path / "out/README.md").read_text()
+    with nullcontext() if needs_import else stock_xlnet():
+        names, _ = run_snippet(tmp_path / "out", capsys)
+    assert needs_import == (long_documents and preset == "xlnet-tiny")
+    expected = xl.predict("out", "new.txt", all_scores=True)["predictions"][0]["scores"]
+    assert names["model"](**names["inputs"]).logits[0].softmax(-1).tolist() == pytest.approx(list(expected.values()))
+
+
+def test_the_snippet_of_a_model_without_a_tokenizer_runs(tmp_path, capsys, in_a_folder_with_data):
+    np.save("ids.npy", np.arange(300) % 5)
+    run("train", train_file="ids.npy")
+    assert "tensor([[0," in run_snippet(tmp_path / "out", capsys)[1]

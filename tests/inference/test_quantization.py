@@ -98,7 +98,7 @@ def test_other_architectures():
 
 def test_hooks_and_adapters_still_act():
     model, ids = MODELS["xlnet"](), tokens(2, 6)
-    model.transformer.layer[0].rel_attn.v.register_forward_hook(lambda module, inputs, output: -output)
+    model.transformer.layer[0].ff.layer_2.register_forward_hook(lambda module, inputs, output: -output)
     adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["o"], init_lora_weights=False))
     int8 = quantize(adapted.eval())
     near(int8(ids).logits, adapted(ids).logits)

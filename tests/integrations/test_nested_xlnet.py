@@ -1,25 +1,15 @@
 """XLNet as a part of another model, saved by transformers or by us and loaded by the other."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 import transformers as hf
-from helpers import VOCAB, XLNET, close, randomise, tokens
+from helpers import VOCAB, XLNET, close, randomise, stock_xlnet, tokens
 from safetensors.torch import load_file, save_file
 
 import transformers_xl as xl
+from transformers_xl.modeling.xlnet.projections import use_linear_layers
 
 DECODER = {"vocab_size": VOCAB, "n_embd": 24, "n_layer": 1, "n_head": 2, "bos_token_id": 1, "eos_token_id": 2}
-
-
-@contextmanager
-def stock_xlnet():
-    xl.restore_stock_xlnet()
-    try:
-        yield
-    finally:
-        xl.register()
 
 
 class PairConfig(hf.PreTrainedConfig):
@@ -77,6 +67,9 @@ def test_a_folder_with_linear_weights_loads_and_is_saved_in_the_stock_format(tmp
     model = build(Pair)
     model.save_pretrained(tmp_path)
     stock = load_file(tmp_path / "model.safetensors")
+    for part in (model.encoder, model.other.transformer):
+        for layer in part.layer:
+            use_linear_layers(layer.rel_attn)
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     Pair.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
     close(load_file(tmp_path / "again/model.safetensors"), stock, 0)

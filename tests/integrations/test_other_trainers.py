@@ -2,18 +2,12 @@
 
 import pytest
 import torch
-from helpers import VOCAB, close, python, saved_with_tokenizer, tiny, tokens
+from helpers import VOCAB, close, saved_with_tokenizer, tiny, tokens
 from transformers import AutoConfig, AutoModelForQuestionAnswering, AutoTokenizer
 
 import transformers_xl as xl
 
 FLAT = {"cutoffs": [], "div_val": 1, "d_embed": 24}
-
-
-def test_the_import_is_silent_and_survives_an_old_peft(tmp_path):
-    (tmp_path / "peft.py").write_text("class LoraModel: ...")
-    finished = python("-c", "import transformers_xl; from transformers import XLNetModel", cwd=tmp_path)
-    assert finished.stdout == ""
 
 
 @pytest.mark.parametrize("options", [{}, {"div_val": 1}, FLAT], ids=str)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 import transformers_xl as xl
+from transformers_xl.modeling.xlnet.projections import use_linear_layers
 
 SIZES = {"n_head": 2, "d_head": 8, "n_layer": 2}
 CASES = {
@@ -110,6 +111,7 @@ def test_each_operation_stays_on_one_card(case, training):
 def test_a_lone_bidirectional_input_asks_no_probe():
     """Comparing its answer would make the card wait once in every layer."""
     model, lengths = built("xlnet", "meta").eval(), []
+    use_linear_layers(model.transformer.layer[0].rel_attn)
     model.transformer.layer[0].rel_attn.k.register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
     with torch.no_grad():
         assert len(model(torch.ones(2, 5, dtype=torch.long, device="meta")).mems[0]) == 5

@@ -104,7 +104,8 @@ def test_generation_continues_from_mems(cls, options, strategy):
 def test_the_returned_mems_hold_all_but_each_row_s_last_token(model, strategy):
     rows, options = [tokens(8), tokens(2), tokens(4)], {"pad_token_id": 1, "suppress_tokens": [1], **strategy}
     inputs = padded(rows, "left")
-    end = int(generate(model, **inputs, **options).sequences[0, 10])
+    first, *others = generate(model, **inputs, **options).sequences[:, 8:].tolist()
+    end = next(token for step, token in enumerate(first) if step > 1 and any(row[step] != token for row in others))
     output, ids = generate(model, **inputs, eos_token_id=end, **options), tokens(1, 3)
     lengths = set()
     for index, sequence in enumerate(output.sequences[:, 8:].tolist()):

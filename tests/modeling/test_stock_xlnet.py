@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForQuestionAnswering, AutoTokenizer
 
 import transformers_xl as xl
-from transformers_xl.modeling.xlnet.file_format import to_kernel
 
 CLASSES = [
     "XLNetModel",
@@ -78,13 +77,8 @@ def test_outputs_and_gradients(name, padding, memory, attention, tmp_path):
     close(torch.stack(inferred.mems)[:, real], torch.stack(expected.mems)[:, real])
 
     backward(actual), backward(expected)
-    gradients = {key: parameter.grad for key, parameter in ours.named_parameters()}
-    for key, parameter in stock.named_parameters():
-        if key in gradients:
-            assert (gradients[key] is None) == (parameter.grad is None), key
-            close(gradients[key], parameter.grad)
-        else:
-            close(to_kernel(key[-1], gradients[key + ".weight"], 4), parameter.grad)
+    assert [key for key, _ in ours.named_parameters()] == [key for key, _ in stock.named_parameters()]
+    close(*({key: p.grad for key, p in model.named_parameters()} for model in (ours, stock)))
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,11 @@ COMMANDS = {
         ("tasks.prediction:predict",),
         ("--model tuned --file new.csv --output-file labelled.csv",),
     ),
+    "compare": Command(
+        "run transformers' own XLNet and ours on your model and texts",
+        ("tasks.comparison:compare",),
+        ("--model tuned --file texts.csv", "--model tuned --file texts.csv --padding-side right"),
+    ),
     "generate": Command(
         "continue a prompt",
         ("inference.texts:generate_text",),

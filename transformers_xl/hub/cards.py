@@ -9,11 +9,18 @@ from huggingface_hub import EvalResult, HfApi, ModelCard, ModelCardData
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..modeling.privacy import open_repository
+from ..modeling.xlnet.config import POOLING_HEADS
 
 CARD = "README.md"
 FAMILIES = {"xlnet": ("XLNet", "1906.08237"), "transfo-xl": ("Transformer-XL", "1901.02860")}
-_TEXT = 'inputs = tokenizer("The mill stands on the river.", return_tensors="pt")'
-_CHOICES = 'inputs = tokenizer(["Water is"] * 2, ["wet", "dry"], padding=True, return_tensors="pt")'
+_TEXT = 'inputs = tokenizer("The mill stands on the river.", truncation=True, return_tensors="pt")'
+_WORDS = (
+    'words = ["The", "mill", "stands", "on", "the", "river", "."]\n'
+    'inputs = tokenizer(words, is_split_into_words=True, return_tensors="pt")\n'
+    "classes = model(**inputs).logits[0].argmax(-1).tolist()\n"
+    "print([model.config.id2label[classes[inputs.word_to_tokens(word).start]] for word in range(len(words))])"
+)
+_CHOICES = 'inputs = tokenizer(["Water is"] * 2, ["wet", "dry"], padding=True, truncation=True, return_tensors="pt")'
 # The part of a class's name that tells its head: pipeline tag, Auto class, and the end of the snippet.
 HEADS = {
     "LMHead": (
@@ -30,7 +37,7 @@ HEADS = {
     "TokenClassification": (
         "token-classification",
         "AutoModelForTokenClassification",
-        f"{_TEXT}\nprint([model.config.id2label[i] for i in model(**inputs).logits[0].argmax(-1).tolist()])",
+        _WORDS,
     ),
     "MultipleChoice": (
         "multiple-choice",
@@ -45,6 +52,10 @@ HEADS = {
         'print(answer(question="Where is the mill?", context="The mill stands on the river."))',
     ),
     "": ("feature-extraction", "AutoModel", 'print(model(model.dummy_inputs["input_ids"]).last_hidden_state.shape)'),
+}
+_FROM_IDS = {
+    True: 'print(model.generate(model.dummy_inputs["input_ids"][:1, :1] * 0, max_new_tokens=20, do_sample=True))',
+    False: "print(model.config)",
 }
 _HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _MODEL_ID_LINE = re.compile(r"^model_id = .*$", re.MULTILINE)
@@ -88,6 +99,8 @@ def model_card(
         f"{as_text(family)} for {pipeline_tag.replace('-', ' ')}. {as_text(origin)}".strip(),
     ]
     sections += ["## Use", f"```python\n{_snippet(config, architecture, model_id, has_tokenizer)}\n```"]
+    if config.model_type == "xlnet" and (lacking := _what_transformers_lacks(config)):
+        sections += [f"Plain transformers gives other answers or fails, since it has no {lacking}. Keep the import."]
     if numbers:
         sections += [f"## Results on {as_text(dataset_name)}", _table(("Metric", "Value"), numbers)]
     if settings:
@@ -139,8 +152,10 @@ def _model_id_line(model_id: str) -> str:
 def _snippet(config: PreTrainedConfig, architecture: str, model_id: str, has_tokenizer: bool) -> str:
     _, auto_class, ending = next(head for part, head in HEADS.items() if part in architecture)
     if not has_tokenizer:
-        ending = "print(model.config)"
-    needs_package = "pipeline(" in ending or (config.model_type == "xlnet" and not _stock_can_load(config))
+        ending = (
+            "# This model has no tokenizer, so it takes token ids.\n" + _FROM_IDS[auto_class == "AutoModelForCausalLM"]
+        )
+    needs_package = "pipeline(" in ending or (config.model_type == "xlnet" and bool(_what_transformers_lacks(config)))
     remote = ", trust_remote_code=True" if config.model_type == "transfo-xl" else ""
     names = [auto_class, *["AutoTokenizer"] * has_tokenizer, *["pipeline"] * ("pipeline(" in ending)]
     lines = ["import transformers_xl"] * needs_package + [f"from transformers import {', '.join(names)}", ""]
@@ -149,8 +164,16 @@ def _snippet(config: PreTrainedConfig, architecture: str, model_id: str, has_tok
     return "\n".join([*lines, ending])
 
 
-def _stock_can_load(config: PreTrainedConfig) -> bool:
-    return bool(config.n_head * config.d_head == config.d_model and config.summary_type != "attn")
+def _what_transformers_lacks(config: PreTrainedConfig) -> str:
+    """The options of this XLNet that its own XLNet does not implement."""
+    pools = any(name in POOLING_HEADS for name in config.architectures or ())
+    uses = {
+        "free head width": getattr(config, "d_head", None) and config.n_head * config.d_head != config.d_model,
+        "attention pooling": pools and getattr(config, "summary_type", None) == "attn",
+        "pooling that skips padding": pools and getattr(config, "summary_type", None) in ("first", "mean"),
+        "reading of long documents in segments": getattr(config, "segment_len", None),
+    }
+    return " and no ".join(name for name, is_used in uses.items() if is_used)
 
 
 def _table(header: Sequence[str], rows: Mapping[str, object]) -> str:

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ..integrations.linear_format import attention_modules
 from ..modeling.transfo_xl.adaptive import AdaptiveSoftmax
+from ..modeling.xlnet.projections import PROJECTIONS, to_linear
 from .int8_linear import Int8Linear
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -32,9 +34,19 @@ def quantize(model: Model) -> Model:
         id(layer): Int8Linear(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
         for layer in _replaceable_layers(model)
     }
+    projections = {
+        (prefix, name): kernel
+        for prefix, attention in attention_modules(model).items()
+        for name in PROJECTIONS
+        if isinstance(kernel := getattr(attention, name), nn.Parameter)
+    }
     if not layers and not any(isinstance(module, Int8Linear) for module in model.modules()):
         raise ValueError(f"{type(model).__name__} has no plain nn.Linear layer to quantize.")
-    quantized = copy.deepcopy(model, layers).eval().requires_grad_(False)
+    quantized = copy.deepcopy(model, {id(kernel): kernel for kernel in projections.values()} | layers)
+    for (prefix, name), kernel in projections.items():
+        delattr(attention := quantized.get_submodule(prefix), name)
+        setattr(attention, name, Int8Linear(to_linear(name, kernel), None))
+    quantized.eval().requires_grad_(False)
     for module in quantized.modules():
         vars(module).update(
             {name: _refuse_saving for name in ("save_pretrained", "push_to_hub") if hasattr(module, name)}

@@ -1,14 +1,19 @@
-"""What transformers' own Trainer gets wrong for these models. It has no hook for a model, so we wrap three methods.
+"""What transformers' own Trainer gets wrong for these models. It has no hook for a model, so we wrap its methods.
 
 A Trainer for any other model is not affected.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
+from ..modeling.memory import Memory
 from ..modeling.privacy import open_repository
 from ..modeling.transfo_xl.heads import TransfoXLLMHeadModel
+from ..modeling.xlnet.config import XLNetConfig
+from ..modeling.xlnet.pooling import skips_padding
 from .adapters import our_model_in
 
 
@@ -21,17 +26,19 @@ def check_every_trainer() -> None:
     _after(Trainer, "__init__", _refuse_wrong_options)
     _after(Trainer, "init_hf_repo", _refuse_public_repository)
     _after(Trainer, "_set_signature_columns_if_needed", _keep_shift_labels)
+    _after(Trainer, "_load_from_checkpoint", _pool_as_the_checkpoint_did)
+    Trainer.prediction_step = _with_plain_mems(Trainer.prediction_step)  # type: ignore[method-assign]
 
 
 def _after(trainer_class: type, name: str, check: Callable[[Any, Any, dict[str, Any]], None]) -> None:
-    """Call `check(trainer, model, keywords)` after a method of Trainer, if the model is ours."""
+    """Call `check(trainer, model, arguments by name)` after a method of Trainer, if the model is ours."""
     method = getattr(trainer_class, name)
 
     @wraps(method)
     def method_then_check(trainer: Any, *args: object, **kwargs: object) -> None:
         method(trainer, *args, **kwargs)
         if (model := our_model_in(trainer.model)) is not None:
-            check(trainer, model, kwargs)
+            check(trainer, model, inspect.signature(method).bind(trainer, *args, **kwargs).arguments)
 
     setattr(trainer_class, name, method_then_check)
 
@@ -66,3 +73,23 @@ def _keep_shift_labels(trainer: Any, model: Any, _: dict[str, Any]) -> None:
     """Trainer drops each column that the signature of `forward` does not name."""
     if isinstance(model, TransfoXLLMHeadModel) and "shift_labels" not in trainer._signature_columns:
         trainer._signature_columns.append("shift_labels")
+
+
+def _pool_as_the_checkpoint_did(trainer: Any, model: Any, options: dict[str, Any]) -> None:
+    """Trainer loads only the weights. Those of a run under plain transformers may have learned to pool padding."""
+    path = Path(options["resume_from_checkpoint"], "config.json")
+    if hasattr(model, "sequence_summary") and path.exists():
+        model.config.summary_skips_padding = skips_padding(XLNetConfig.from_pretrained(path))
+
+
+def _with_plain_mems(prediction_step: Any) -> Any:
+    """Trainer gathers only tensors and tuples. It leaves `mems` out only if the outermost model has our config."""
+
+    @wraps(prediction_step)
+    def step(*args: object, **kwargs: object) -> Any:
+        loss, outputs, labels = prediction_step(*args, **kwargs)
+        if type(outputs) is tuple:
+            outputs = tuple(tuple(output) if isinstance(output, Memory) else output for output in outputs)
+        return loss, outputs, labels
+
+    return step

@@ -21,7 +21,8 @@ from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestio
 from ..tokenization.tokenization_transfo_xl import TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .adapters import register_with_peft
-from .internals import forget_config_and_tokenizer, set_auto_class, use_stock_file_format
+from .internals import convert_projections_on_loading, forget_config_and_tokenizer, set_auto_class
+from .linear_format import accept_earlier_optimizer_states
 from .pipelines import register_pipelines
 from .plain_trainer import check_every_trainer
 
@@ -92,8 +93,9 @@ def register() -> None:
             AutoTokenizer.register(config, tokenizer_class=tokenizer, exist_ok=True)
             for auto_class, model in models.items():
                 set_auto_class(auto_class, config, model)
-    use_stock_file_format()
+    convert_projections_on_loading()
     RecurrentPreTrainedModel.before_push = push_card_if_missing
+    accept_earlier_optimizer_states()
     register_pipelines()
     register_with_peft()
     check_every_trainer()

@@ -60,6 +60,8 @@ class ResumingTrainer(UploadingTrainer):
             asked = self.folder if resume_from_checkpoint is True else Path(resume_from_checkpoint)
             if checkpoint := whole_checkpoint(asked):
                 path, self.record.run = checkpoint.path, checkpoint.record.run
+                self.record.format = checkpoint.record.format
+                self.resumes_linear_format = checkpoint.record.format == 2
             elif resume_from_checkpoint is not True and not asked.is_dir():
                 raise FileNotFoundError(f"There is no checkpoint at {asked}.")
             else:

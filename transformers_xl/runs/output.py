@@ -74,7 +74,12 @@ def save(
         settings = {"steps": results["steps"], "batch_size": batch}
         settings |= {name: getattr(args, name) for name in CARD_SETTINGS}
         model: Any = trainer.model
-        model_card(model.config, str(folder), origin, results=scores, settings=settings, **card).save(staging / CARD)
+        details: dict[str, Any] = {
+            "results": scores,
+            "settings": settings,
+            "has_tokenizer": trainer.processing_class is not None,
+        }
+        model_card(model.config, str(folder), origin, **details, **card).save(staging / CARD)
         draw_loss(trainer.state.log_history, staging / CURVE)
         extras += [CARD, RESULTS, CURVE]
     extras, ours = from_all(extras)[0], replaceable(folder)

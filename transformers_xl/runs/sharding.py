@@ -13,6 +13,9 @@ from torch.distributed.tensor import DTensor
 from transformers import Trainer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..integrations.linear_format import attention_modules
+from ..modeling.xlnet.projections import to_form_of_parameters, use_linear_layers, use_parameters
+
 
 def _hooks(module: nn.Module) -> dict[str, Any]:
     return {name: hooks.copy() for name, hooks in vars(module).items() if "_hooks" in name and isinstance(hooks, dict)}
@@ -20,6 +23,9 @@ def _hooks(module: nn.Module) -> dict[str, Any]:
 
 class ShardingTrainer(Trainer):
     """Shards each layer apart and the rest together, evaluates with gathered weights, and saves an ordinary model."""
+
+    resumes_linear_format = False
+    """Whether the run began when XLNet's projections were linear layers."""
 
     def create_accelerator_and_postprocess(self) -> None:
         """Asked for FSDP on CPUs, accelerate would run DDP without a word, although torch can shard there."""
@@ -35,6 +41,9 @@ class ShardingTrainer(Trainer):
     def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
         model: Any = self.model
         prepare: Callable[..., Any] = super()._prepare_for_training
+        if self.is_fsdp_enabled and self.resumes_linear_format:  # FSDP matches saved tensors by name and shape.
+            for attention in attention_modules(model).values():
+                use_linear_layers(attention)
         self._unsharded = [(module, type(module), _hooks(module)) for module in model.modules()]
         if not self.is_fsdp_enabled or model.config.model_type not in ("transfo-xl", "xlnet"):
             return prepare(*args, **kwargs)
@@ -82,6 +91,8 @@ class ShardingTrainer(Trainer):
                         whole[weight] = nn.Parameter(gathered, weight.requires_grad)
                     module._parameters[name] = whole[weight]
         self.is_fsdp_enabled = False
+        for attention in attention_modules(cast(nn.Module, self.model)).values():
+            use_parameters(attention)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save an ordinary model folder, also of a sharded model. Every process must call it.
@@ -96,6 +107,8 @@ class ShardingTrainer(Trainer):
         weights = self.accelerator.get_state_dict(model)
         if self.is_world_process_zero():
             tied = getattr(model, "all_tied_weights_keys", ())
+            for prefix, attention in attention_modules(cast(nn.Module, model)).items():
+                to_form_of_parameters(attention.n_head, weights, f"{prefix}.")
             sharded_class = type(model)
             model.__class__ = sharded_class.__bases__[1]  # The config and the model's code are saved under its name.
             try:

@@ -178,6 +178,7 @@ def finetune(
         if long_documents:
             models.read_in_segments(own, job, length)
         models.remember(own, job, max_length=length, doc_stride=doc_stride, validation_split=share)
+        models.fit_to_plain_transformers(job, own, vocabulary, load_config(model) if model else None)
         return own
 
     config = run.config(new_config, config_overrides)

@@ -8,10 +8,14 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..integrations.linear_format import attention_modules
+from ..modeling.xlnet.projections import use_linear_layers
 from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
 from ..runs.loading import load_tokenizer, load_trained
+from ..tokenization.base import NO_LENGTH_LIMIT
+from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .catalogue import TASKS, WHOLE_TEXT_KINDS, Task
-from .formats.answering import AnsweringFormat
+from .formats.answering import AnsweringFormat, reads_question_first
 from .formats.base import TaskFormat
 from .formats.tagging import TaggingFormat
 from .formats.texts import ChoiceFormat, ClassificationFormat, MultiLabelFormat, RegressionFormat
@@ -49,7 +53,7 @@ def remember(config: PreTrainedConfig, task: Task, **settings: object) -> None:
     vars(config).pop("no_answer_threshold", None)
 
 
-def remembered(config: PreTrainedConfig) -> Mapping[str, Any]:
+def remembered(config: PreTrainedConfig | None) -> Mapping[str, Any]:
     """The task and the input settings that `finetune` stored in a config."""
     return getattr(config, "finetuning", None) or {}
 
@@ -207,6 +211,8 @@ def with_adapters(model: PreTrainedModel, rank: int, trains_biases: bool = False
         for name, part in model.named_children()
         if part is not model.base_model and any(True for _ in part.parameters())
     ]
+    for attention in attention_modules(model).values():
+        use_linear_layers(attention)
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", modules_to_save=heads)
     config.bias = "all" if trains_biases else "none"
     return get_peft_model(model, config)
@@ -230,7 +236,35 @@ def make_format(task: Task, model: Any, tokenizer: Any, max_length: int, doc_str
     stride = TaskFormat.doc_stride if doc_stride is None else doc_stride
     if stride < 0:
         raise ValueError(f"doc_stride must be at least 0, not {stride}.")
-    return FORMATS[task.kind](task, model, tokenizer, min(max_length, tokenizer.model_max_length), stride)
+    if hasattr(model.config, "summary_skips_padding") and task.kind not in ("tagging", "answering"):
+        model.config.summary_skips_padding = True  # Each row gets the answer that it would get alone.
+    limit = remembered(model.config).get("longest_input", tokenizer.model_max_length)
+    return FORMATS[task.kind](task, model, tokenizer, min(max_length, limit), stride)
+
+
+def fit_to_plain_transformers(
+    task: Task, config: PreTrainedConfig, tokenizer: Any, source: PreTrainedConfig | None
+) -> None:
+    """Set up a new fine-tuning, so that plain transformers will read a text as training did.
+
+    Args:
+        source: The config of the model that training starts from, if any.
+    """
+    stored = config.finetuning
+    stored["longest_input"] = remembered(source).get("longest_input", tokenizer.model_max_length)
+    is_cut = getattr(config, "segment_len", None) is None
+    tokenizer.model_max_length = min(stored["max_length"] if is_cut else NO_LENGTH_LIMIT, stored["longest_input"])
+    if config.model_type != "xlnet":
+        return
+    config.use_mems_eval = False  # Its pipelines take `mems` for a batch, and crash on more rows than layers.
+    keeps_head = source is not None and any("For" in name for name in source.architectures or ())
+    if not keeps_head and isinstance(tokenizer, XLNetTokenizer):  # XLNet was pretrained with segment ids.
+        tokenizer.model_input_names = list(XLNetTokenizer.model_input_names)
+    if task.kind == "answering":
+        config.question_first = keeps_head and reads_question_first(source, tokenizer)
+    # transformers pools the last position, and its question-answering scripts read the order from the padding side.
+    side = "right" if task.kind == "answering" and config.question_first else "left"
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side
 
 
 def trained_format(

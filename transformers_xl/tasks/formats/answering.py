@@ -22,10 +22,7 @@ SPANS_PER_WINDOW = 25
 
 @dataclass
 class AnsweringFormat(TaskFormat):
-    """XLNet reads passage `<sep>` question `<sep>` `<cls>`, as its authors did; other models read the question first.
-
-    A long passage is read in windows that overlap by `doc_stride` tokens, so nothing of it is cut.
-    """
+    """A long passage is read in windows that overlap by `doc_stride` tokens, so nothing of it is cut."""
 
     max_answer_length: int = MAX_ANSWER_TOKENS
     auto_class = transformers.AutoModelForQuestionAnswering
@@ -44,7 +41,7 @@ class AnsweringFormat(TaskFormat):
         questions = [example["question"].strip() for example in examples]
         shortened = [self._shortened(question, longest) for question in questions]
         passages = [example["context"] for example in examples]
-        passage_side = int(self.model.config.model_type != "xlnet")
+        passage_side = int(reads_question_first(self.model.config, self.tokenizer))
         features, encoded = self._tokenize(
             *((shortened, passages) if passage_side else (passages, shortened)),
             truncation="only_second" if passage_side else "only_first",
@@ -112,6 +109,18 @@ class AnsweringFormat(TaskFormat):
         # A sample without unanswerable questions has no search, but still needs a score to pick checkpoints by.
         scores.setdefault("best_f1", scores["f1"])
         return {name: value for name, value in scores.items() if name != "total"}
+
+
+def reads_question_first(config: Any, tokenizer: Any) -> bool:
+    """The order that the model was trained with. The config's `question_first` states it.
+
+    Without that field, our own XLNets read passage `<sep>` question `<sep>` `<cls>`, as its authors' did. Any other
+    follows transformers' scripts, which put the question first if the tokenizer pads on the right.
+    """
+    if (stated := getattr(config, "question_first", None)) is not None:
+        return bool(stated)
+    is_ours = getattr(config, "finetuning", None) or getattr(config, "soft_answer_start", False)
+    return bool(config.model_type != "xlnet" or (not is_ours and tokenizer.padding_side == "right"))
 
 
 def no_answer(score: float) -> dict[str, Any]:

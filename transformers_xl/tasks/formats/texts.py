@@ -128,11 +128,7 @@ class ChoiceFormat(TaskFormat):
         return [[self._encode_one(example)] for example in examples]
 
     def _encode_one(self, example: Example) -> Feature:
-        question = example["question"]
-        filled = [
-            question.replace("_", option) if "_" in question else f"{question} {option}"
-            for option in example["options"]
-        ]
+        filled = option_texts(example)
         choices, _ = self._tokenize([example["text"]] * len(filled), filled)
         feature = {name: [choice[name] for choice in choices] for name in choices[0]}
         return feature | {"cut": any(feature["cut"])} | ({"labels": example["labels"]} if "labels" in example else {})
@@ -149,6 +145,13 @@ class ChoiceFormat(TaskFormat):
 
     def show(self, feature: Feature) -> tuple[list[str], str]:
         return self._tokens(feature["input_ids"][feature["labels"]]), f"this option, {_letter(feature['labels'])}"
+
+
+def option_texts(example: Example) -> list[str]:
+    question = example["question"]
+    return [
+        question.replace("_", option) if "_" in question else f"{question} {option}" for option in example["options"]
+    ]
 
 
 def _letter(index: int) -> str:

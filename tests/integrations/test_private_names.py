@@ -1,0 +1,78 @@
+"""We override private methods of transformers and PyTorch. If an upgrade renamed one, ours would silently not run."""
+
+import importlib
+import inspect
+import pkgutil
+
+import pytest
+from helpers import python
+from transformers import Trainer, core_model_loading, modeling_utils
+
+import transformers_xl as xl
+
+OVERRIDES = {
+    "RecurrentPreTrainedModel": "_can_set_attn_implementation _init_weights _initialize_weights",
+    "TransfoXLPreTrainedModel": "_init_weights",
+    "XLNetPreTrainedModel": "_init_weights",
+    "TransfoXLLMHeadModel": "_prepare_attention_mask_for_generation",
+    "MemoryGenerationMixin": "_supports_default_dynamic_cache _prepare_cache_for_generation _sample _beam_search "
+    "_valid_auto_compile_criteria _update_model_kwargs_for_generation _expand_inputs_for_generation "
+    "_get_stopping_criteria",
+    "RecurrentTokenizer": "_add_tokens _get_padding_truncation_strategies _encode_plus",
+    "TransfoXLTokenizer": "_encode_plus _decode _save_pretrained",
+    "XLNetTokenizer": "_save_pretrained",
+    "ShardingTrainer": "_prepare_for_training _evaluate",
+    "UploadingTrainer": "_push_from_checkpoint",
+    "ResumingTrainer": "_init_training_state _issue_warnings_after_load _load_optimizer_and_scheduler _run_epoch "
+    "_get_output_dir _save_checkpoint",
+    "MemoryTrainer": "_get_num_items_in_batch _save_rng_state",
+    "TaskTrainer": "_get_train_sampler",
+    "RegressionTrainer": "_save _load_from_checkpoint _load_best_model",
+    "Int8Linear": "_save_to_state_dict _load_from_state_dict",
+    "QuestionAnsweringPipeline": "_sanitize_parameters _forward",
+    "FillMaskPipeline": "_forward",
+    "FeatureExtractionPipeline": "_forward",
+    "InertUnpickler": "_decode_string",
+    "_LocalMetric": "_info",
+    "GlueMetric": "_compute",
+    "EntityMetric": "_compute",
+    "SquadMetric": "_compute",
+}
+
+
+def overridden(cls):
+    """Its private methods that a base class from another library also has."""
+    foreign = [base for base in cls.__mro__ if not base.__module__.startswith("transformers_xl")]
+    methods = (name for name, value in vars(cls).items() if inspect.isroutine(value))
+    private = (name for name in methods if name.startswith("_") and not name.startswith("__"))
+    return {name for name in private if any(name in vars(base) for base in foreign)}
+
+
+def test_the_overrides_are_exactly_the_listed_ones():
+    found = {}
+    for info in pkgutil.walk_packages(xl.__path__, "transformers_xl."):
+        if not info.name.endswith(("__main__", "kernels")):
+            classes = (item for item in vars(importlib.import_module(info.name)).values() if isinstance(item, type))
+            found |= {
+                cls.__name__: names for cls in classes if cls.__module__ == info.name and (names := overridden(cls))
+            }
+    assert found == {name: set(methods.split()) for name, methods in OVERRIDES.items()}
+
+
+@pytest.mark.parametrize(
+    "owner, name",
+    [
+        (Trainer, "_set_signature_columns_if_needed"),
+        (Trainer, "_load_from_checkpoint"),
+        (modeling_utils, "get_model_conversion_mapping"),
+        (core_model_loading, "revert_weight_conversion"),
+    ],
+)
+def test_what_we_wrap_comes_from_transformers(owner, name):
+    assert getattr(owner, name).__wrapped__.__module__.startswith("transformers.")
+
+
+def test_a_peft_that_we_cannot_work_with_is_reported(tmp_path):
+    (tmp_path / "peft.py").write_text("class LoraModel: ...")
+    finished = python("-c", "import transformers_xl; from transformers import XLNetModel", cwd=tmp_path)
+    assert finished.stdout == "" and "cannot work with the installed PEFT" in finished.stderr
