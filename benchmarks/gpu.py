@@ -21,11 +21,12 @@ import transformers  # noqa: E402
 from measuring import hardware, markdown  # noqa: E402
 
 import transformers_xl as xl  # noqa: E402
-from transformers_xl.modeling.attention import blocked, cores  # noqa: E402
+from transformers_xl.modeling.fast.attention import ATTENTION_KERNELS  # noqa: E402
+from transformers_xl.modeling.fast.blocked_attention import blocked_attention  # noqa: E402
 
 # The default core chooses between two others. Here each of those is checked and timed alone.
-CORES = {"eager": cores.CORES["eager"], "blocked": blocked.blocked_attention, "triton": cores.CORES["triton"]}
-DEFAULT_CORE = cores.CORES["sdpa"]
+CORES = {"eager": ATTENTION_KERNELS["eager"], "blocked": blocked_attention, "triton": ATTENTION_KERNELS["triton"]}
+DEFAULT_CORE = ATTENTION_KERNELS["sdpa"]
 DEVICE = "cpu" if REHEARSAL else "cuda"
 HALF = torch.float32 if REHEARSAL else torch.bfloat16
 BASE = (
@@ -45,7 +46,7 @@ def pair_inputs(batch: int, length: int) -> dict[str, Any]:
 
 
 def use_core(name: str) -> None:
-    cores.CORES["sdpa"] = CORES.get(name, DEFAULT_CORE)
+    ATTENTION_KERNELS["sdpa"] = CORES.get(name, DEFAULT_CORE)
 
 
 def check_cores() -> None:

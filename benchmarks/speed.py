@@ -20,7 +20,7 @@ from speed_report import report
 from workloads import WORKLOADS, Data, Workload
 
 import transformers_xl as xl
-from transformers_xl.modeling.processor import linear
+from transformers_xl.modeling.fast.cpu_ops import linear
 
 TOLERANCE = 1e-4
 INEXACT = ("int8", "gpt2")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..modeling.attention.positions import frequencies
+from ..modeling.attention.relative import frequencies
 from ..modeling.transfo_xl.config import TransfoXLConfig
 from ..modeling.transfo_xl.heads import TransfoXLLMHeadModel
 from .checkpoint import Checkpoint, ConversionError, Converted, Settings

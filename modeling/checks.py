@@ -1,15 +1,34 @@
-"""Checks of what callers pass to `forward`, with messages that name the cause."""
-
-from collections.abc import Sequence
+"""Checks of what callers pass to `forward`, and of whether Python may look at a tensor's values at all."""
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from transformers import PreTrainedConfig
 
-from .memory import Memory
-from .tracing import has_values, size
-
 IGNORE_INDEX = -100
+
+
+def is_tracing() -> bool:
+    """Whether `torch.compile`, an exporter or a CUDA graph records this call. Then nothing may depend on values."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python may read this tensor's values, to check them or to skip needless work."""
+    return not (is_tracing() or tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def is_surely(condition: Tensor) -> bool:
+    """Whether all entries are known to be true."""
+    return has_values(condition) and bool(condition.all())
+
+
+def size(tensor: Tensor, dim: int) -> int:
+    """A size to compute with. TorchScript's tracer gives sizes as tensors, so there it becomes a constant."""
+    length = tensor.shape[dim]
+    return int(length) if type(length) is Tensor else length  # type: ignore[comparison-overlap]
 
 
 def check_tokens(input_ids: Tensor | None, inputs_embeds: Tensor | None, config: PreTrainedConfig) -> tuple[int, int]:
@@ -72,37 +91,9 @@ def check_resets(resets: Tensor | None, hidden: Tensor) -> Tensor | None:
 
 
 def padding_mask(attention_mask: Tensor | None, input_mask: Tensor | None, batch: int, length: int) -> Tensor | None:
-    """[B, T] true at real tokens, from either convention and any dtype."""
+    """[B, T] true at tokens and false at padding, from either convention and any dtype."""
     if input_mask is None:
         return None if attention_mask is None else check_shape("attention_mask", attention_mask, batch, length) != 0
     if attention_mask is not None:
         raise ValueError("Pass attention_mask (1 for a token) or input_mask (1 for padding), not both.")
     return check_shape("input_mask", input_mask, batch, length) == 0
-
-
-def as_memory(mems: Sequence[Tensor] | None, depth: int, hidden: Tensor) -> Memory | None:
-    """Check `mems` against the embedded input [B, T, C]. None and a list of None mean that there is none."""
-    if mems is None or all(state is None for state in mems):
-        return None
-    if len(mems) != depth:
-        raise ValueError(f"mems has {len(mems)} layers, but the model has {depth}.")
-    batch, _, width = hidden.shape
-    first = mems[0]
-    for state in mems:
-        if not isinstance(state, Tensor) or state.dim() != 3:
-            found = list(state.shape) if isinstance(state, Tensor) else type(state).__name__
-            raise ValueError(f"Each entry of mems must be a tensor [length, batch, d_model], but one is {found}.")
-        if state.shape == (first.shape[0], batch, width):
-            continue
-        if state.shape[1] != batch:
-            raise ValueError(
-                f"mems has batch size {state.shape[1]}, but the input has batch size {batch}. "
-                "Use mems.select_rows(...) to keep some rows, or mems=None to start afresh."
-            )
-        if state.shape[2] != width:
-            raise ValueError(f"mems has width {state.shape[2]}, but the model has width {width}.")
-        raise ValueError(f"The layers of mems differ in length: {first.shape[0]} and {state.shape[0]}.")
-    memory = mems if isinstance(mems, Memory) else Memory(mems)
-    if memory.attention_mask is not None:
-        check_shape("The attention_mask of mems", memory.attention_mask, batch, memory[0].shape[0])
-    return memory if memory[0].dtype == hidden.dtype else memory.to(hidden.dtype)

@@ -28,16 +28,12 @@ class RecurrentConfig(PrivatePushes, PreTrainedConfig):
     def max_position_embeddings(self, value: int) -> None:
         """Code that sets a length on any config has nothing to change here."""
 
-    @property
-    def output_attentions(self) -> bool:
-        return bool(self._output_attentions)
-
-    @output_attentions.setter
+    @PreTrainedConfig.output_attentions.setter  # type: ignore[attr-defined, untyped-decorator]
     def output_attentions(self, value: bool) -> None:
         self._output_attentions = value
 
     def validate_output_attentions(self) -> None:
-        """It goes with any `attn_implementation`: a call that returns the weights takes the naive core."""
+        """It goes with any `attn_implementation`: a call that returns the weights uses naive attention."""
 
     def _require_positive(self, *names: str) -> None:
         for name in names:

@@ -17,13 +17,16 @@ CREATED_EMPTY = re.compile(
     r"(rel_attn\.[qkvor]|r_[wrs]_bias|seg_embed|mask_emb|summary_bias|cluster_weight|cluster_bias|(emb|out)_projs\.\d+)$"
 )
 """The models' own parameters outside PyTorch's layers."""
+_STANDARD_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+"""These get the model's own initialisation, not PyTorch's."""
 
 
 class RecurrentPreTrainedModel(PrivatePushes, PreTrainedModel):
     """What all classes of both models tell transformers.
 
-    A user's own module starts as its `reset_parameters` or, without one, its constructor leaves it. Loading runs no
-    constructor's arithmetic, so there a parameter that neither the checkpoint nor `reset_parameters` sets is drawn.
+    A user's own module starts as its `reset_parameters` leaves it and its children. Without that method, its own
+    parameters keep their values from the constructor. Loading skips the constructor's arithmetic, so there a parameter
+    that neither the checkpoint nor `reset_parameters` sets is drawn at random.
     """
 
     base_model_prefix = "transformer"
@@ -76,18 +79,28 @@ class RecurrentPreTrainedModel(PrivatePushes, PreTrainedModel):
         for parameter in module.parameters(recurse=False):
             if type(parameter) is nn.Parameter and not parameter.is_contiguous():
                 parameter.data = parameter.data.contiguous()
+        is_new = not getattr(module, "_is_hf_initialized", False)
         super()._initialize_weights(module, *args, **kwargs)
+        if is_new and hasattr(module, "reset_parameters") and not isinstance(module, _STANDARD_LAYERS):
+            _reset_missing_parameters(module)
 
     def _init_weights(self, module: nn.Module) -> None:
         """transformers knows only some of PyTorch's layers, and leaves the others' missing weights unset."""
-        unset = {name: p for name, p in module.named_parameters(recurse=False) if "_is_hf_initialized" not in vars(p)}
-        reset = getattr(module, "reset_parameters", None)
-        if reset is None:
-            for name, parameter in unset.items():
-                (init.zeros_ if name in ("bias", "cluster_bias") else self._draw)(parameter)
-        elif unset and not isinstance(module, (nn.Linear, nn.Embedding)):
-            reset()
+        if not hasattr(module, "reset_parameters"):
+            for name, parameter in module.named_parameters(recurse=False):
+                if "_is_hf_initialized" not in vars(parameter):
+                    (init.zeros_ if name in ("bias", "cluster_bias") else self._draw)(parameter)
         super()._init_weights(module)
+
+
+def _reset_missing_parameters(module: Any) -> None:
+    """Call a module's `reset_parameters`, which may also set its children, but keep what a checkpoint gave."""
+    loaded = [parameter for parameter in module.parameters() if "_is_hf_initialized" in vars(parameter)]
+    if len(loaded) < len(list(module.parameters())):
+        values = [parameter.detach().clone() for parameter in loaded]
+        module.reset_parameters()
+        for parameter, value in zip(loaded, values, strict=True):
+            parameter.data.copy_(value)
 
 
 class ConfigField:

@@ -15,9 +15,9 @@ GENERATED_MARK = "# Generated from the transformers-xl package (Apache-2.0). Sav
 IS_REMOTE_CODE = not __name__.startswith("transformers_xl.")
 
 
-def is_shipped(cls: type) -> bool:
-    """Whether a class is this package's own, here or in a joined file, and not a user's subclass."""
-    return cls.__module__ == __name__ or cls.__module__.startswith("transformers_xl.")
+def is_shipped(definition: object) -> bool:
+    """Whether a class or a function is this package's own, here or in a joined file, and not a user's."""
+    return definition.__module__ == __name__ or definition.__module__.startswith("transformers_xl.")
 
 
 def save_code(entry: Path, folder: Path, name: str) -> Path:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from torch.utils.flop_counter import FlopCounterMode
 
 import transformers_xl as xl
 from transformers_xl.modeling.xlnet.projections import use_linear_layers
@@ -68,15 +69,26 @@ def padded(rows, side, length=None):
     return {"input_ids": ids, "attention_mask": mask}
 
 
+def layers_of(model):
+    return getattr(model.base_model, "layer", None) or model.base_model.layers
+
+
 @contextmanager
 def rows_projected(model):
-    """The lengths of the inputs from which the first layer makes keys."""
-    base, rows = model.base_model, []
+    """The lengths of the inputs from which the first layer makes keys. The hook puts the model on the plain path."""
+    first, rows = layers_of(model)[0], []
     if model.config.model_type == "xlnet":
-        use_linear_layers(base.layer[0].rel_attn)
-    layer = base.layer[0].rel_attn.k if model.config.model_type == "xlnet" else base.layers[0].dec_attn.qkv_net
+        use_linear_layers(first.rel_attn)
+    layer = first.rel_attn.k if model.config.model_type == "xlnet" else first.dec_attn.qkv_net
     with layer.register_forward_hook(lambda module, inputs, output: rows.append(inputs[0].shape[1])):
         yield rows
+
+
+def dense_flops(call):
+    """The arithmetic of the matmuls with a weight. Attention's are batched, or in a kernel of their own."""
+    with FlopCounterMode(display=False) as counter, torch.backends.mkldnn.flags(enabled=False):
+        call()
+    return sum(counter.get_flop_counts()["Global"].get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm))
 
 
 def close(actual, expected, tolerance=1e-4):

@@ -1,1 +1,1 @@
-"""Relative attention: its score terms, masks and positions, and three cores that compute the same thing."""
+"""Attention as the papers define it: who sees whom (`masks.py`, `resets.py`), and with what weight (`relative.py`)."""

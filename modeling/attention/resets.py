@@ -1,4 +1,4 @@
-"""Starting a row afresh inside a segment, so that it computes what a first call on the rest would."""
+"""`resets`: a row starts again inside a segment, and computes what a first call on the rest of it would."""
 
 from dataclasses import replace
 
@@ -6,41 +6,55 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..tracing import has_values
+from ..checks import is_surely
 from .masks import Mask
 
 
 def with_resets(mask: Mask, resets: Tensor | None, zero_len: int, window_follows_memory: bool) -> Mask:
-    """Hide from each position all that precedes the last true entry of `resets` [B, T] up to it.
+    """Hide from each position everything before its latest reset. `resets` [B, T] is true at each new start.
 
-    A model that starts from `zero_len` zero states sees those in its place. It also does so in a row whose memory is
-    all padding, as `Memory.reset_rows` leaves it.
+    A model that starts from `zero_len` zero states sees those instead. It also sees them in a row whose memory is all
+    padding, as `Memory.reset_rows` leaves it.
     """
     memory_len, length = mask.memory_len, mask.segment_len
     if zero_len and memory_len and mask.key_mask is not None:
-        emptied = ~mask.key_mask[:, :memory_len].any(dim=1, keepdim=True)
-        at_start = emptied & (torch.arange(length, device=mask.device) == 0)
+        is_empty = ~mask.key_mask[:, :memory_len].any(dim=1, keepdim=True)
+        at_start = is_empty & (torch.arange(length, device=mask.device) == 0)
         resets = at_start if resets is None else resets | at_start
-    if resets is None or (has_values(resets) and not resets.any()):
+    if resets is None or is_surely(~resets):
         return mask
 
-    # One more position, since XLNet may ask for the token after the segment.
+    # One more position, because XLNet may predict the token after the segment.
     starts = F.pad(resets.long(), (0, 1))
-    real = torch.ones_like(starts[:, 1:]) if mask.key_mask is None else mask.key_mask[:, memory_len:].long()
-    resets_so_far, tokens_before = starts.cumsum(dim=1), F.pad(real.cumsum(dim=1), (1, 0))
-    # The tokens before each reset, filed under its number. A sum, unlike a running maximum, exports to ONNX.
+    is_token = torch.ones_like(starts[:, 1:]) if mask.key_mask is None else mask.key_mask[:, memory_len:].long()
+    resets_so_far, tokens_before = starts.cumsum(dim=1), F.pad(is_token.cumsum(dim=1), (1, 0))
+    # Entry n is the number of tokens before the n-th reset. A running maximum would not export to ONNX.
     at_resets = F.pad(torch.zeros_like(starts), (0, 1)).scatter_add(1, resets_so_far, tokens_before * starts)
-    since_reset, is_reset = tokens_before - at_resets.gather(1, resets_so_far), resets_so_far > 0
+    since_reset, follows_reset = tokens_before - at_resets.gather(1, resets_so_far), resets_so_far > 0
 
-    unlimited = mask.key_len + zero_len
-    window = zero_len if window_follows_memory else unlimited if mask.reach is None else mask.reach
-    before = torch.full_like(starts, unlimited if mask.reach is None else mask.reach)
-    before = before if mask.query_reach is None else mask.query_reach
+    old_window = mask.key_len + zero_len if mask.window is None else mask.window
+    new_window = zero_len if window_follows_memory else old_window
+    old_windows = torch.full_like(starts, old_window) if mask.query_windows is None else mask.query_windows
+    mask = replace(
+        mask,
+        window=zero_len if window_follows_memory and zero_len > memory_len else mask.window,
+        query_windows=torch.where(follows_reset, since_reset.clamp(max=new_window), old_windows),
+        after_reset=F.pad(resets_so_far[:, :-1], (memory_len, 0)) == resets_so_far[:, -1:],
+    )
+    if not zero_len:
+        return mask
+    zero_windows = (since_reset + zero_len).clamp(max=new_window).masked_fill(~follows_reset, -1)
+    return replace(_with_slot_for_zeros(mask), zero_len=zero_len, zero_windows=zero_windows)
+
+
+def _with_slot_for_zeros(mask: Mask) -> Mask:
+    """Put one slot of padding before the memory."""
+    assert mask.after_reset is not None
+    key_mask = torch.ones_like(mask.after_reset) if mask.key_mask is None else mask.key_mask
     return replace(
         mask,
-        reach=zero_len if window_follows_memory and zero_len > memory_len else mask.reach,
-        query_reach=torch.where(is_reset, since_reset.clamp(max=window), before),
-        after_reset=F.pad(resets_so_far[:, :-1], (memory_len, 0)) == resets_so_far[:, -1:],
-        zero_len=zero_len,
-        zero_reach=(since_reset + zero_len).clamp(max=window).masked_fill(~is_reset, -1) if zero_len else None,
+        memory_len=mask.memory_len + 1,
+        key_mask=F.pad(key_mask, (1, 0)),
+        after_reset=F.pad(mask.after_reset, (1, 0)),
+        position_ids=None if mask.position_ids is None else F.pad(mask.position_ids, (1, 0)),
     )

@@ -9,14 +9,14 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedTokenizerBase, StoppingCriteriaList
 from transformers.utils.generic import ModelOutput
 
+from ..fast.dispatch import current_generation, generating
 from ..memory import Memory
 from ..padding import padding_first, take_positions
-from .captured_step import CapturedStep
-from .generated_memory import Trail
+from .memory_recorder import MemoryRecorder
 from .steering import StopStrings, with_own_guidance
 
 NOT_FOR_FORWARD = (
-    *("cache", "cache_position", "past_key_values", "next_sequence_length", "position_ids", "logits_to_keep", "trail"),
+    *("cache", "cache_position", "past_key_values", "next_sequence_length", "position_ids", "logits_to_keep"),
     *("tokenizer", "resets", "use_mems", "perm_mask", "target_mapping"),
 )
 """What transformers passes to every model, and what each step sets itself. All other arguments go to `forward`."""
@@ -25,7 +25,7 @@ NOT_FOR_FORWARD = (
 class MemoryGenerationMixin(GenerationMixin):
     """The first step reads the prompt after any `mems`, and each later step reads one token after the memory.
 
-    The memory is part of the model, so `use_cache=False` keeps it, and only projects its keys and values afresh.
+    The memory is part of the model, so `use_cache=False` keeps it, and only drops its KV cache.
     """
 
     _is_stateful = True  # A sliding memory cannot be wound back, so transformers refuses assisted decoding.
@@ -57,7 +57,7 @@ class MemoryGenerationMixin(GenerationMixin):
         else:
             tokens, attention_mask, resets = input_ids[:, -1:], None, None
         if use_cache is False and isinstance(mems, Memory):
-            mems = Memory(mems, mems.attention_mask)
+            mems = mems._without_kv_cache()
         return {
             name: tokens,
             "attention_mask": attention_mask,
@@ -66,10 +66,6 @@ class MemoryGenerationMixin(GenerationMixin):
             **self._next_token_inputs(tokens),
             **{key: value for key, value in kwargs.items() if value is not None and key not in NOT_FOR_FORWARD},
         }
-
-    def get_compiled_call(self, compile_config: object = None) -> CapturedStep:
-        """What decodes under `cache_implementation="static"`."""
-        return CapturedStep(self)
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
@@ -80,20 +76,18 @@ class MemoryGenerationMixin(GenerationMixin):
         return False
 
     def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
-        """transformers asks its own caches whether a step has fixed shapes."""
-        if generation_config.cache_implementation != "static":
-            return False
-        devices = {parameter.device for parameter in self.parameters()}  # type: ignore[attr-defined]
-        return len(devices) == 1 and devices.pop().type == "cuda"
+        """With `cache_implementation="static"`, our decoder captures its own CUDA graph."""
+        return False
 
     def _update_model_kwargs_for_generation(
         self, outputs: ModelOutput, model_kwargs: dict[str, Any], *args: object, **kwargs: object
     ) -> dict[str, Any]:
         """transformers feeds back only `cache`. The memory knows the padding, so no mask has to grow with the text."""
-        mems = outputs["mems"]
-        if "trail" in model_kwargs:
-            model_kwargs["trail"].record(mems)
-        return {**model_kwargs, "mems": mems._for_the_same_model(), "attention_mask": None}
+        if generation := current_generation(self):
+            generation.steps += 1
+            if generation.recorder is not None:
+                generation.recorder.record(outputs["mems"])
+        return {**model_kwargs, "mems": outputs["mems"], "attention_mask": None}
 
     def _expand_inputs_for_generation(
         self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Any = None, **model_kwargs: Any
@@ -102,13 +96,24 @@ class MemoryGenerationMixin(GenerationMixin):
         mems = model_kwargs.get("mems")
         if mems is not None and expand_size > 1:
             memory = mems if isinstance(mems, Memory) else Memory(mems)
-            model_kwargs["mems"] = memory.select_rows(torch.arange(memory[0].shape[1]).repeat_interleave(expand_size))
+            rows = torch.arange(memory._states[0].shape[1]).repeat_interleave(expand_size)
+            model_kwargs["mems"] = memory.select_rows(rows)
         return super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **model_kwargs)  # type: ignore[misc]
 
-    @staticmethod
-    def _reorder_cache(mems: Memory, beam_idx: Tensor) -> Memory:
+    def _reorder_cache(self, mems: Memory, beam_idx: Tensor) -> Memory:
         """The name by which beam search asks a model to follow its beams."""
-        return mems.select_rows(beam_idx)._for_the_same_model()
+        generation, kv_cache = current_generation(self), mems._kv_cache
+        if generation is None or kv_cache is None or kv_cache.fingerprint is None or not mems._is_private:
+            return mems.select_rows(beam_idx)
+        kv_cache.reorder_last_slots(beam_idx, generation.steps - 1)
+        return mems
+
+    def _update_finished_beams(self, **arguments: Any) -> Any:  # type: ignore[override]
+        """Only here can we see which finished beams are still in the race, and so whose states must be kept."""
+        finished, generation = super()._update_finished_beams(**arguments), current_generation(self)
+        if generation is not None and generation.recorder is not None:
+            generation.recorder.note_finished_beams(finished[2])
+        return finished
 
     def _get_stopping_criteria(
         self,
@@ -138,11 +143,17 @@ class MemoryGenerationMixin(GenerationMixin):
         """Run one of transformers' loops, whose guidance passes a `cache`, and whose last cache belongs to no row."""
         settings, mem_len = options["generation_config"], options.get("mem_len")
         options["logits_processor"] = with_own_guidance(options["logits_processor"], settings.num_beams, mem_len)
-        if not settings.return_dict_in_generate:
-            return loop(input_ids, **options)
-        limit = self._next_token_inputs(input_ids)["mem_len"] if mem_len is None else mem_len
-        trail = Trail(options["stopping_criteria"], limit)
-        return trail.with_mems(loop(input_ids, **options | {"stopping_criteria": trail, "trail": trail}))
+        if mem_len == 0:
+            raise ValueError(
+                "generate keeps the text so far in the memory, so mem_len cannot be 0. -1 keeps all of it."
+            )
+        wants_cuda_graph = settings.cache_implementation == "static" and settings.num_beams == 1 and input_ids.is_cuda
+        with generating(self, wants_cuda_graph) as generation:
+            if not settings.return_dict_in_generate:
+                return loop(input_ids, **options)
+            limit = self._next_token_inputs(input_ids)["mem_len"] if mem_len is None else mem_len
+            recorder = generation.recorder = MemoryRecorder(options["stopping_criteria"], limit, settings.num_beams > 1)
+            return recorder.with_mems(loop(input_ids, **options | {"stopping_criteria": recorder}))
 
 
 def keep_positions(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:

@@ -1,85 +1,79 @@
 """Classifying a text of any length by reading it in segments, with memory."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..outputs import LogitsOutput
-from ..padding import padding_first
 from .losses import classification_loss
+from .segments import Segment, cut_into_segments, join_segments, not_compiled, only_callees_compiled
 
 
-def needs_segments(config: PreTrainedConfig, length: int) -> bool:
-    segment_len = getattr(config, "segment_len", None)
-    return segment_len is not None and length > segment_len
-
-
-def refuse_in_segments(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"{name} cannot be used with an input that is longer than the config's segment_len.")
-
-
+@only_callees_compiled
 def classify_in_segments(
     model: PreTrainedModel,
     inputs: dict[str, Tensor | None],
     mask: Tensor | None,
     mems: Sequence[Tensor] | None,
+    closing_len: int,
+    options: dict[str, Any],
     labels: Tensor | None,
-    ending: int,
-    mem_len: int,
-    output_hidden_states: bool | None,
     num_items_in_batch: Tensor | int | None,
+    skips_ended_rows: bool,
 ) -> LogitsOutput:
     """Run a classifier on each segment of `inputs` [B, L, ...], and pool its logits.
 
-    The last `ending` tokens of a text (XLNet's `<sep>` `<cls>`) close each of its segments. A class gets its highest
-    logit in any segment, so evidence counts wherever it lies; a regression gets the mean by length. Reading only the
-    last segment would not do, since the memory reaches a few segments back and passes no gradient.
-    The hidden states [B, L, C] are zero at padding, and the closing tokens have those of the text's last segment.
+    Args:
+        closing_len: How many of a text's last tokens (XLNet's `<sep>` `<cls>`) close each of its segments.
+        options: Further arguments for each segment's `forward`.
+        skips_ended_rows: False keeps the batch size fixed, which suits a compiled model.
     """
-    config = model.config
-    given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
-    tokens = next(iter(given.values()))
+    tokens: Any = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
     mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask
-    order, step = padding_first(mask), config.segment_len - ending
-    length = mask.shape[1]
-    first, body_stop = length - mask.sum(dim=1), length - ending  # Where each text lies in `order`.
-    is_regression = config.problem_type == "regression" or config.num_labels == 1
+    segments = cut_into_segments(mask, model.config.segment_len, closing_len)
+    rows = torch.arange(len(mask), device=mask.device)
+    outputs: list[tuple[Tensor, ...]] = []
+    for segment in segments:
+        if outputs and skips_ended_rows and not (has_text := segment.text_lengths[rows] > 0).all():
+            rows, mems = rows[has_text], mems and mems.select_rows(has_text)  # type: ignore[attr-defined]
+        output = model.forward(**_inputs_of(segment, rows, inputs), mems=mems, use_cache=True, **options)
+        outputs.append((rows, output.logits, *(output.hidden_states or ())))
+        mems = output.mems
+    logits, hidden_states = _pooled(outputs, segments, mask.shape[1], model.config)
+    loss = None if labels is None else classification_loss(logits, labels, model.config, num_items_in_batch)
+    return LogitsOutput(loss=loss, logits=logits, hidden_states=hidden_states or None)
 
-    rows, logits = torch.arange(len(mask), device=mask.device), None
-    hidden_states: list[Tensor] = []
-    options = {"use_cache": True, "mem_len": mem_len, "output_hidden_states": output_hidden_states, "return_dict": True}
-    for offset in range(0, length, step):
-        start = first[rows] + offset
-        if offset:
-            unfinished = start < body_stop
-            if not unfinished.any():
-                break
-            if not unfinished.all():
-                rows, start = rows[unfinished], start[unfinished]
-                mems = mems and mems.select_rows(unfinished)  # type: ignore[attr-defined]
-        stop = (start + step).clamp(max=body_stop)
-        body = stop[:, None] + torch.arange(-step, 0, device=mask.device)
-        closing = torch.arange(body_stop, length, device=mask.device).expand(len(rows), -1)
-        real = torch.cat([body >= start[:, None], closing >= first[rows, None]], dim=1)
-        positions = order[rows[:, None], torch.cat([body.clamp(min=0), closing], dim=1)]
-        segment = {name: tensor[rows[:, None], positions] for name, tensor in given.items()}
-        output = model.forward(**segment, attention_mask=real, mems=mems, **options)
-        for layer, states in enumerate(output.hidden_states or ()):
-            if not offset:
-                hidden_states.append(states.new_zeros(*mask.shape, states.shape[-1]))
-            places = rows[:, None].expand_as(real)[real], positions[real]
-            hidden_states[layer][tuple(index.to(states.device) for index in places)] = states[real.to(states.device)]
-        mems, new = output.mems, output.logits.to(mask.device)
-        if is_regression:
-            share = (stop - start).clamp(min=1) / (body_stop - first[rows]).clamp(min=1)
-            new = new * share[:, None].to(new)
-        if logits is not None:
-            new = logits.index_copy(0, rows, logits[rows] + new if is_regression else torch.maximum(logits[rows], new))
-        logits = new
-    assert logits is not None
-    loss = None if labels is None else classification_loss(logits, labels, config, num_items_in_batch)
-    return LogitsOutput(loss=loss, logits=logits, hidden_states=tuple(hidden_states) or None)
+
+@not_compiled
+def _inputs_of(segment: Segment, rows: Tensor, inputs: dict[str, Tensor | None]) -> dict[str, Any]:
+    places = rows[:, None], segment.positions[rows]
+    by_token = {name: tensor[places] for name, tensor in inputs.items() if tensor is not None}
+    return {**by_token, "attention_mask": segment.attention_mask[rows], "return_dict": True}
+
+
+@not_compiled
+def _pooled(
+    outputs: list[tuple[Tensor, ...]], segments: list[Segment], length: int, config: PreTrainedConfig
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The texts' logits and hidden states, from each segment's rows, logits and hidden states.
+
+    A class gets its highest logit in any segment, so evidence counts wherever it lies. A regression gets the mean by
+    length. The last segment alone would not do, since the memory reaches only a few segments back.
+    """
+    batch = len(segments[0].positions)
+    full = [
+        [part.new_zeros(batch, *part.shape[1:]).index_copy(0, rows.to(part.device), part) for part in parts]
+        for rows, *parts in outputs
+    ]
+    by_segment, *by_layer = zip(*full, strict=True)
+    logits = torch.stack(by_segment)
+    lengths = torch.stack([segment.text_lengths for segment in segments]).to(logits.device)[..., None]
+    lengths[0].clamp_(min=1)  # An empty text still has its first segment.
+    if config.problem_type == "regression" or config.num_labels == 1:
+        logits = (logits * (lengths / lengths.sum(dim=0)).to(logits)).sum(dim=0)
+    else:
+        logits = logits.masked_fill(lengths == 0, -torch.inf).amax(dim=0)
+    return logits, tuple(join_segments(list(states), segments, length) for states in by_layer)

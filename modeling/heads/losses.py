@@ -34,9 +34,11 @@ def only_where(counted: Tensor | None, labels: Tensor) -> Tensor:
     return labels.masked_fill(~counted.to(labels.device), IGNORE_INDEX)
 
 
-def token_loss(logits: Tensor, labels: Tensor, real: Tensor | None, num_items_in_batch: Tensor | int | None) -> Tensor:
-    """The mean cross-entropy of logits [B, T, classes] over the `real` tokens that have a label."""
-    labels = only_where(real, labels)
+def token_loss(
+    logits: Tensor, labels: Tensor, attention_mask: Tensor | None, num_items_in_batch: Tensor | int | None
+) -> Tensor:
+    """The mean cross-entropy of logits [B, T, classes] over the tokens that have a label."""
+    labels = only_where(attention_mask, labels)
     return mean_loss(label_losses(logits, labels), labels, num_items_in_batch)
 
 

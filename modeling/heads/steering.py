@@ -57,7 +57,7 @@ class _Guidance(UnbatchedClassifierFreeGuidanceLogitsProcessor):
             tokens, mask = input_ids[:, -1:], None
         inputs = self.model.prepare_inputs_for_generation(tokens, self.mems, mask, mem_len=self.mem_len)
         output = self.model(**inputs, return_dict=True)
-        self.mems = output.mems._for_the_same_model()
+        self.mems = output.mems
         logits: Tensor = output.logits
         return logits
 

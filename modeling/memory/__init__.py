@@ -1,4 +1,4 @@
-"""Segment-level recurrence (Dai et al., section 3.2), and the cache that makes it fast."""
+"""Segment-level recurrence (Dai et al., section 3.2)."""
 
 from .mems import Memory
 

@@ -1,6 +1,5 @@
 """`mems`: what one call hands to the next, and what users can do with it in between."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
 from typing import Any, overload
@@ -9,58 +8,66 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .layer import LayerMemory
-from .storage import load_layers, register_container, save_layers
+from .padding_marks import is_unedited, mask_from_marks, with_marks
+from .storage import load_states, register_container, save_states
 
 
 class Memory(Sequence[Tensor]):
-    """The `mems` of both models: one detached [length, batch, d_model] tensor for each layer.
+    """The `mems` of both models: one [length, batch, d_model] tensor for each layer.
 
-    It also knows which positions were padding, and caches keys and values in inference. It is a value, so it can be
-    passed any number of times. It is not a `list`, because accelerate rebuilds each list that it finds in an output,
-    which would lose the mask.
+    It also knows which positions were padding, and in inference it holds a KV cache. It is a value, so it can be passed
+    any number of times. It is not a `list`, because accelerate rebuilds each list in an output, which would drop the
+    KV cache.
 
     Args:
         states: One tensor [length, batch, d_model] for each layer.
-        attention_mask: [batch, length], false at padding, or None if there is none. A row that is all padding starts
-            afresh.
+        attention_mask: [batch, length], false at padding. A row that is all padding starts again. By default, states
+            that come from other `mems` keep their padding, and any other states have none.
     """
 
-    _model_is_unchanged = False
-    """True between the steps of one `generate`, which need not check the cache."""
-
     def __init__(self, states: Iterable[Tensor], attention_mask: Tensor | None = None) -> None:
-        self._layers = tuple(LayerMemory(state) for state in states)
-        self.attention_mask = None if attention_mask is None else attention_mask.bool()
+        self._states = list(states)
+        self._mask = None if attention_mask is None else attention_mask.bool()
+        self._knows_mask = attention_mask is not None
+        # Private states were never handed out. They may share storage with other `mems`, and nobody can edit them.
+        self._is_private = False
+        self._kv_cache: Any = None
 
     @classmethod
-    def _of(cls, layers: Iterable[LayerMemory], mask: Tensor | None) -> "Memory":
-        memory = cls(())
-        memory._layers, memory.attention_mask = tuple(layers), mask
+    def _private(cls, states: Iterable[Tensor], mask: Tensor | None, kv_cache: object = None) -> "Memory":
+        memory = cls.__new__(cls)
+        memory._states, memory._mask, memory._kv_cache = list(states), mask, kv_cache
+        memory._knows_mask = memory._is_private = True
         return memory
 
+    @property
+    def attention_mask(self) -> Tensor | None:
+        """[batch, length], false at padding, or None if there is no padding."""
+        return self._mask if self._knows_mask else mask_from_marks(self._states)
+
     def __len__(self) -> int:
-        return len(self._layers)
+        return len(self._states)
 
     @overload
     def __getitem__(self, index: int) -> Tensor: ...
     @overload
     def __getitem__(self, index: slice) -> list[Tensor]: ...
     def __getitem__(self, index: int | slice) -> Tensor | list[Tensor]:
-        return list(self)[index] if isinstance(index, slice) else self._layers[index].states
+        return self._handed_out()[index]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter([layer.states for layer in self._layers])
+        return iter(self._handed_out())
 
     def __repr__(self) -> str:
-        return f"Memory({len(self)} layers of {list(self[0].shape) if self._layers else []})"
+        return f"Memory({len(self)} layers of {list(self._states[0].shape) if self._states else []})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, ([state.clone() for state in self], self.attention_mask)
+        mask = self.attention_mask
+        return Memory, ([with_marks(states.detach(), mask) for states in self._states], mask)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Let `torch.stack(mems)` and its like work as they do on a list."""
+        """Let `torch.stack(mems)` and similar functions work as they do on a list."""
         kwargs = kwargs or {}
         if not any(isinstance(arg, Memory) for arg in (*args, *kwargs.values())):
             raise TypeError(f"torch.{function.__name__} cannot take several mems. Memory.cat([a, b]) joins their rows.")
@@ -76,75 +83,68 @@ class Memory(Sequence[Tensor]):
         Args:
             rows: Their indices, which may repeat, or one boolean for each row.
         """
-        index = self._indices(rows)
-
-        def select(tensor: Tensor) -> Tensor:
-            return tensor.index_select(0, index.to(tensor.device))
-
-        layers = (
-            layer.with_parts(*map(select, layer.parts()), answer=layer.cache and select(layer.cache.answer))
-            for layer in self._layers
-        )
-        return Memory._of(layers, None if self.attention_mask is None else select(self.attention_mask))
+        index = self._row_indices(rows)
+        return self._changed(lambda part: part.index_select(0, index.to(part.device)), self.attention_mask)
 
     def reset_rows(self, rows: Tensor | Sequence[int]) -> "Memory":
         """This memory with some rows emptied. The next call treats them as it would with no `mems` at all.
 
         Args:
-            rows: Their indices, or one boolean for each row. Integers are always indices, even 0 and 1.
+            rows: Their indices, or one boolean for each row. A tensor with a 0 or 1 for each row could be either, so
+                it is refused.
         """
-        index, mask = self._indices(rows), self._mask()
-        if len(index) == len(mask) > len(index.unique()) and index.max() <= 1:
-            warnings.warn(f"reset_rows reads {index.tolist()} as row numbers. For flags, pass booleans.", stacklevel=2)
-        if not len(index):
-            return self
-        return self._changed(lambda part: part.index_fill(0, index.to(part.device), 0), mask)
+        given, mask = torch.as_tensor(rows, device="cpu"), self._full_mask()
+        is_like_flags = given.dtype != torch.bool and given.numel() == len(mask) and ((given == 0) | (given == 1)).all()
+        if is_like_flags and not (isinstance(rows, Sequence) and len(set(rows)) == len(rows)):
+            raise ValueError(
+                f"reset_rows cannot tell whether {given.tolist()} are flags or row indices. Pass flags as booleans, "
+                "as in `done.bool()`, or indices as a list without repeats."
+            )
+        index = self._row_indices(rows)
+        return self._changed(lambda part: part.index_fill(0, index.to(part.device), 0), mask) if len(index) else self
 
     @classmethod
     def cat(cls, memories: Iterable[Sequence[Tensor] | None]) -> "Memory":
         """Join the rows of several memories of one model. The shorter ones are padded on the left.
 
         Args:
-            memories: The `mems` to join. None stands for one row that starts afresh.
+            memories: The `mems` to join. None stands for one row that has no memory yet.
         """
         listed = [mems if mems is None or isinstance(mems, Memory) else Memory(mems) for mems in memories]
         given = [mems for mems in listed if mems is not None]
         if not given:
-            raise ValueError("Memory.cat needs at least one memory. To start every row afresh, pass mems=None.")
-        kinds = {f"{len(mems)} layers of width {mems[0].shape[2]}, {mems[0].dtype}, {mems[0].device}" for mems in given}
+            raise ValueError("Memory.cat needs at least one memory. If no row has a memory yet, pass mems=None.")
+        firsts = [(len(mems), mems._states[0]) for mems in given]
+        kinds = {f"{depth} layers of width {first.shape[2]}, {first.dtype}, {first.device}" for depth, first in firsts}
         if len(kinds) > 1:
             raise ValueError(f"Memory.cat needs memories of one kind, but got: {'; '.join(sorted(kinds))}.")
-        longest = max(given, key=lambda mems: len(mems[0]))
-        fresh = longest.select_rows([0]).reset_rows([0]) if len(given) < len(listed) else longest
-        joined = [(fresh if mems is None else mems)._padded_to(len(longest[0])) for mems in listed]
-        layers = []
-        for depth, first in enumerate(longest._layers):
-            same_layer = [mems._layers[depth] for mems in joined]
-            # A layer without keys ends the zip after the states, and so leaves all rows without them.
-            parts = [torch.cat(rows) for rows in zip(*(layer.parts() for layer in same_layer), strict=False)]
-            answers = [layer.cache.answer for layer in same_layer if layer.cache]
-            layers.append(first.with_parts(*parts, answer=torch.cat(answers) if len(parts) > 1 else None))
-        mask = torch.cat([mems._mask() for mems in joined])
-        return Memory._of(layers, None if mask.all() else mask)
+        longest = max(given, key=lambda mems: len(mems._states[0]))
+        empty_row = longest.select_rows([0]).reset_rows([0]) if len(given) < len(listed) else longest
+        joined = [(empty_row if mems is None else mems)._padded_to(len(longest._states[0])) for mems in listed]
+        if not all(mems._valid_kv_cache() and mems._kv_cache.has_same_weights(longest._kv_cache) for mems in joined):
+            joined = [mems._without_kv_cache() for mems in joined]
+        parts = [torch.cat(rows) for rows in zip(*(mems._parts() for mems in joined), strict=True)]
+        mask = torch.cat([mems._full_mask() for mems in joined])
+        return joined[0]._with_parts(parts, None if mask.all() else mask)
 
     def to(self, *args: Any, **kwargs: Any) -> "Memory":
-        """Move or cast like `Tensor.to`. That drops the cached keys and values.
+        """Move or cast like `Tensor.to`. If that changes anything, it drops the KV cache.
 
         Args:
             *args, **kwargs: Those of `Tensor.to`.
         """
-        states = [state.to(*args, **kwargs) for state in self]
-        if all(new is old for new, old in zip(states, self, strict=True)):
+        moved, mask = [states.to(*args, **kwargs) for states in self._states], self.attention_mask
+        if all(new is old for new, old in zip(moved, self._states, strict=True)):
             return self
-        return Memory(states, None if self.attention_mask is None else self.attention_mask.to(states[0].device))
+        return Memory._private(moved, None if mask is None else mask.to(moved[0].device))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a safetensors file, with any cached keys and values.
+        """Write a safetensors file.
 
         Args:
-            path: The file. One that exists is replaced only when the new one is whole.
+            path: The file. An existing one is replaced only when the new one is complete.
         """
-        save_layers(self._layers, self.attention_mask, path)
+        save_states(self._states, self.attention_mask, path)
 
     @classmethod
     def load(cls, path: str | PathLike[str], device: str | torch.device = "cpu") -> "Memory":
@@ -154,36 +154,59 @@ class Memory(Sequence[Tensor]):
             path: The file.
             device: Where to put the tensors.
         """
-        return cls._of(*load_layers(path, device))
+        return cls._private(*load_states(path, device))
 
-    def _for_the_same_model(self) -> "Memory":
-        """This memory, for a next call that is known to find the model as it is now."""
-        memory = Memory._of(self._layers, self.attention_mask)
-        memory._model_is_unchanged = True
-        return memory
+    def _handed_out(self) -> list[Tensor]:
+        """The states, as copies that the caller may edit."""
+        if self._is_private:
+            self._states = [with_marks(states, self._mask) for states in self._states]
+            self._is_private = False
+        return self._states
 
-    def _mask(self) -> Tensor:
-        if self.attention_mask is not None:
-            return self.attention_mask
-        return self[0].new_ones(self[0].shape[1], self[0].shape[0], dtype=torch.bool)
+    def _valid_kv_cache(self) -> Any:
+        """The KV cache, unless the states were handed out and now differ from those that it was made from."""
+        if self._kv_cache is not None and not self._is_private:
+            pairs = zip(self._kv_cache.states(), self._states, strict=True)
+            if not all(is_unedited(original, copy, self._mask) for original, copy in pairs):
+                self._kv_cache = None
+        return self._kv_cache
 
-    def _indices(self, rows: Tensor | Sequence[int]) -> Tensor:
-        """Checked here, since a GPU answers a wrong index by losing its context."""
-        batch, index = self[0].shape[1], torch.as_tensor(rows, device="cpu")
+    def _without_kv_cache(self) -> "Memory":
+        kv_cache = self._valid_kv_cache()
+        return self if kv_cache is None else Memory._private(kv_cache.states(), self._mask)
+
+    def _full_mask(self) -> Tensor:
+        mask, (length, batch, _) = self.attention_mask, self._states[0].shape
+        return self._states[0].new_ones(batch, length, dtype=torch.bool) if mask is None else mask
+
+    def _row_indices(self, rows: Tensor | Sequence[int]) -> Tensor:
+        """The indices are checked on the CPU, because a wrong one would crash the CUDA context."""
+        batch, index = self._states[0].shape[1], torch.as_tensor(rows, device="cpu")
         try:
             return torch.arange(batch, device="cpu")[index if index.numel() else index.long()].flatten()
         except IndexError as error:
             raise IndexError(f"mems has {batch} rows: pass their indices, or a boolean for each. ({error})") from None
 
     def _padded_to(self, length: int) -> "Memory":
-        """A copy with padding on its left."""
-        missing = length - len(self[0])
-        mask = self._mask() if missing else self.attention_mask
-        return self._changed(lambda part: F.pad(part, (0, 0) * (part.dim() - 2) + (missing, 0)), mask)
+        missing = length - len(self._states[0])
+        if not missing:
+            return self
+        return self._changed(lambda part: F.pad(part, (0, 0) * (part.dim() - 2) + (missing, 0)), self._full_mask())
 
     def _changed(self, change: Callable[[Tensor], Tensor], mask: Tensor | None) -> "Memory":
-        layers = (layer.with_parts(*map(change, layer.parts())) for layer in self._layers)
-        return Memory._of(layers, None if mask is None else change(mask))
+        """Apply `change`, which makes a new tensor from one of the shape [B, M, ...], to the parts and to `mask`."""
+        return self._with_parts([change(part) for part in self._parts()], None if mask is None else change(mask))
+
+    def _parts(self) -> list[Tensor]:
+        """The states, with any cached keys and values, each as [B, M, ...]."""
+        kv_cache = self._valid_kv_cache()
+        return kv_cache.parts() if kv_cache else [states.transpose(0, 1) for states in self._states]
+
+    def _with_parts(self, parts: list[Tensor], mask: Tensor | None) -> "Memory":
+        if not self._kv_cache:
+            return Memory._private([part.transpose(0, 1) for part in parts], mask)
+        kv_cache = self._kv_cache.with_parts(parts)
+        return Memory._private(kv_cache.states(), mask, kv_cache)
 
 
 register_container(Memory)

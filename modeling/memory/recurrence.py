@@ -1,114 +1,133 @@
-"""One step of the recurrence: each layer gets its memory, and its last inputs become the next (Dai et al., 3.2)."""
+"""One step of the recurrence: each layer reads its memory, and its last inputs become the next (Dai et al., 3.2)."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..attention.masks import Mask
+from ..checks import check_shape, has_values, is_surely, is_tracing, size
 from ..padding import padding_first, take_positions
-from ..tracing import has_values, is_jit_tracing, is_tracing, size
-from .cache import make_probe
-from .layer import LayerMemory
 from .mems import Memory
 
-MAX_CACHED_LONE_SEGMENT = 1024
 
+def as_memory(mems: Sequence[Tensor] | None, depth: int, hidden: Tensor) -> tuple[Memory | None, int, Tensor | None]:
+    """Check `mems` against the embedded input [B, T, C]. Returns it as a `Memory`, its length and its attention mask.
 
-def mask_after(mems: Memory | None, hidden: Tensor, real: Tensor | None) -> Mask:
-    """The mask of a segment [B, T, C] after `mems` that hides only the padding. `real` [B, T] is false there."""
-    if mems is None:
-        return Mask.over(hidden, real, 0, None)
-    return Mask.over(hidden, real, size(mems[0], 0), mems.attention_mask)
+    None and a list of None mean that there is no memory.
+    """
+    memory = mems if isinstance(mems, Memory) else Memory(() if mems is None else mems)
+    layers = memory._states
+    if not layers or (layers[0] is None and all(states is None for states in layers)):
+        return None, 0, None
+    if len(layers) != depth:
+        raise ValueError(f"mems has {len(layers)} layers, but the model has {depth}.")
+    batch, _, width = hidden.shape
+    for states in layers:
+        if not isinstance(states, Tensor) or states.dim() != 3:
+            found = list(states.shape) if isinstance(states, Tensor) else type(states).__name__
+            raise ValueError(f"Each entry of mems must be a tensor [length, batch, d_model], but one is {found}.")
+        if states.shape == (layers[0].shape[0], batch, width):
+            continue
+        if states.shape[1] != batch:
+            raise ValueError(
+                f"mems has batch size {states.shape[1]}, but the input has batch size {batch}. "
+                "Use mems.select_rows(...) to keep some rows, or mems=None to start again."
+            )
+        if states.shape[2] != width:
+            raise ValueError(f"mems has width {states.shape[2]}, but the model has width {width}.")
+        raise ValueError(f"The layers of mems differ in length: {layers[0].shape[0]} and {states.shape[0]}.")
+    length, mask = size(layers[0], 0), memory.attention_mask
+    return memory, length, None if mask is None else check_shape("The attention_mask of mems", mask, batch, length)
 
 
 class Recurrence:
-    """Hands `mems` to the layers, and collects the `mems` of the next call.
+    """Hands each layer its memory, and collects the `mems` of the next call.
 
     Args:
         hidden: [B, T, C] the embedded segment.
-        mem_len: How many real tokens each row keeps. None keeps all.
-        reuse_len: If positive, at most this many of them come from the start of the segment.
-        may_cache: False if keys and values would be of no use to the next call.
+        mem_len: How many tokens each row keeps. None keeps all.
+        reuse_len: If positive, at most this many of them come from the segment, counted from its start.
+        detach: The papers' SG: no gradient flows back into an earlier segment.
     """
 
     def __init__(
         self,
-        mems: Memory | None,
+        memory: Memory | None,
         hidden: Tensor,
+        depth: int,
         mask: Mask,
         mem_len: int | None,
         reuse_len: int | None,
-        may_cache: bool,
+        detach: bool,
     ) -> None:
-        self._mems, self._keeps = mems, mem_len != 0
-        self._kept: list[LayerMemory] = []
-        self._empty = hidden.new_empty(0, hidden.shape[0], hidden.shape[2])
-        unchanged = mems is not None and mems._model_is_unchanged and not torch.compiler.is_compiling()
-        self.caches = may_cache and not torch.is_grad_enabled() and (unchanged or not is_tracing())
-        if self.caches and mems is None:
-            # A bidirectional input mostly stands alone. Caching costs a long one memory, and makes a GPU wait.
-            is_cheap = hidden.is_cpu and mask.segment_len <= MAX_CACHED_LONE_SEGMENT
-            self.caches = self._keeps and (mask.causal or is_cheap)
-        unchanged = unchanged and mems is not None and all(layer.cache for layer in mems._layers)
-        self._probe = make_probe(hidden) if self.caches and not unchanged else None
-        if self._keeps:
-            self._choose_slots(mask, mem_len, reuse_len)
+        self.memory, self.mask, self.detach, self.keeps_memory = memory, mask, detach, mem_len != 0
+        self.memories: list[Tensor] = []
+        """[B, M, C] for each layer."""
+        for states in (
+            [hidden.new_empty(0, hidden.shape[0], hidden.shape[2])] * depth if memory is None else memory._states
+        ):
+            past = states.transpose(0, 1)
+            self.memories.append(past if mask.zero_windows is None else F.pad(past, (0, 0, 1, 0)))
+        self.kept: list[Tensor] = []
 
-    def memory(self, depth: int) -> LayerMemory:
-        """What the layer at `depth` remembers."""
-        layer = LayerMemory(self._empty) if self._mems is None else self._mems._layers[depth]
-        if not self.caches:
-            return LayerMemory(layer.states)
-        layer = LayerMemory(**vars(layer))
-        layer.probe, layer.depth = self._probe, depth
-        return layer
+        # Without padding, each layer keeps the slots from `start` to `stop`. With it, `slots` [B, M] may list others.
+        self.stop = mask.memory_len + mask.segment_len
+        self.slots: Tensor | None = None
+        self.next_mask = mask.key_mask
+        if mask.after_reset is not None:
+            self.next_mask = mask.after_reset if self.next_mask is None else self.next_mask & mask.after_reset
+        if reuse_len and reuse_len > 0:
+            mem_len = self._reuse_only(reuse_len, mem_len)
+        if mem_len is None and self.next_mask is not None and has_values(self.next_mask):
+            mem_len = max(1, int(self.next_mask.sum(dim=1).max()))  # Or rows that were reset would never shrink.
+        self.start = 0 if mem_len is None else torch.sym_max(0, self.stop - mem_len)
+        if self.keeps_memory and self.next_mask is not None:
+            self._move_padding_left(self.next_mask)
 
-    def keep(self, extended: LayerMemory) -> None:
-        """Take the next layer's memory, extended by the segment, and keep the chosen slots."""
-        if not self._keeps:
+    def keep(self, context: Tensor) -> None:
+        """Take the next layer's memory and segment [B, K, C], and keep the last tokens of each row."""
+        if not self.keeps_memory:
             return
-        if self._slots is None:
-            self._kept.append(extended.narrowed(self._start, self._stop))
-            return
-        parts = [take_positions(part, self._slots) for part in extended.parts()]
-        if self._zeros is not None and extended.zero_state is not None:
-            zeros = self._zeros.to(parts[0].device)[:, :, None]
-            fills = extended.zero_state.transpose(2, 3)
-            parts = [parts[0].masked_fill(zeros, 0), *map(torch.where, [zeros[..., None]] * 2, fills, parts[1:])]
-        self._kept.append(extended.with_parts(*parts))
+        context = context.detach() if self.detach else context
+        kept = context[:, self.start : self.stop] if self.slots is None else take_positions(context, self.slots)
+        if self.slots is None and not is_tracing() and 2 * kept.shape[1] < context.shape[1]:
+            kept = kept.clone()  # A view would keep all of a long segment alive.
+        self.kept.append(kept.transpose(0, 1))
 
     def next_mems(self) -> Memory | None:
-        if not self._keeps:
+        if not self.keeps_memory:
             return None
-        if is_jit_tracing():  # Its outputs can only be tensors, and a tensor cannot say where the padding was.
-            return torch.stack([layer.states for layer in self._kept]) if self._real is None else None  # type: ignore[return-value]
-        return Memory._of(self._kept, self._real)
+        mems = Memory._private(self.kept, self.next_mask)
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return mems
+        # TorchScript's outputs can only be tensors. A graph that takes no list of mems has no use for padded ones.
+        takes_list = self.memory is not None and not self.memory._knows_mask
+        return torch.stack(list(mems)) if self.next_mask is None or takes_list else None  # type: ignore[return-value]
 
-    def _choose_slots(self, mask: Mask, mem_len: int | None, reuse_len: int | None) -> None:
-        """Each row's last real tokens, with any padding on their left. The slots are the same in every layer."""
-        real, stop = mask.key_mask, mask.key_len
-        if mask.after_reset is not None:
-            real = mask.after_reset if real is None else real & mask.after_reset
-        if reuse_len and reuse_len > 0:
-            limit = mask.memory_len + torch.sym_min(reuse_len, mask.segment_len)
-            mem_len = torch.sym_min(limit, mem_len or limit)
-            if real is None:
-                stop = limit
-            else:
-                past, new = real[:, : mask.memory_len], real[:, mask.memory_len :]
-                real = torch.cat([past, new & (new.long().cumsum(dim=1) <= reuse_len)], dim=1)
-        if mem_len is None and real is not None and has_values(real):  # Or reset rows would hold their slots for ever.
-            mem_len = max(1, int(real.sum(dim=1).max()))
-        self._start, self._stop = 0 if mem_len is None else torch.sym_max(0, stop - mem_len), stop
-        self._real: Tensor | None = None if real is None else real[:, self._start :]
-        self._slots: Tensor | None = None
-        self._zeros: Tensor | None = None
-        if real is None or (mask.zero_reach is None and has_values(real) and not (real[:, :-1] > real[:, 1:]).any()):
+    def _reuse_only(self, reuse_len: int, mem_len: int | None) -> int:
+        """Leave out the segment's later tokens. Returns how many slots are kept at most."""
+        memory_len = self.mask.memory_len
+        limit = memory_len + torch.sym_min(reuse_len, self.mask.segment_len)
+        if self.next_mask is None:
+            self.stop = limit
+        else:
+            past, new = self.next_mask[:, :memory_len], self.next_mask[:, memory_len:]
+            self.next_mask = torch.cat([past, new & (new.long().cumsum(dim=1) <= reuse_len)], dim=1)
+        return torch.sym_min(limit, mem_len or limit)  # type: ignore[no-any-return]
+
+    def _move_padding_left(self, is_kept: Tensor) -> None:
+        """Choose each row's last tokens among those where `is_kept` [B, K] is true."""
+        mask = self.mask
+        if mask.zero_windows is None and is_surely(is_kept[:, 1:] | ~is_kept[:, :-1]):  # It is on the left already.
+            self.next_mask = is_kept[:, self.start :]
             return
-        self._slots = padding_first(real)[:, self._start :]
-        self._real = real.gather(1, self._slots)
-        if mask.zero_reach is not None:  # A row that was reset goes on as a first call does: zeros, then its tokens.
+        self.slots = padding_first(is_kept)[:, self.start :]
+        self.next_mask = is_kept.gather(1, self.slots)
+        if mask.zero_windows is not None:
+            # A row that was reset goes on as a first call does: zero states, from slot 0, and then its tokens.
             missing = (torch.sym_max(0, mask.zero_len - mask.key_len), 0)
-            self._slots, self._real = F.pad(self._slots, missing), F.pad(self._real, missing)
-            self._zeros = ~self._real & (mask.zero_reach[:, -1:] >= 0)
-            self._real = self._real | self._zeros
+            slots, is_token = F.pad(self.slots, missing), F.pad(self.next_mask, missing)
+            is_zero_state = ~is_token & (mask.zero_windows[:, -1:] >= 0)
+            self.slots, self.next_mask = slots.masked_fill(is_zero_state, 0), is_token | is_zero_state

@@ -12,48 +12,43 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .cache import Cache
-from .layer import LayerMemory
-
 FILE_FORMAT = {"content": "mems", "version": "1"}
-"""The file holds `states.<layer>` [B, M, C] and perhaps `attention_mask`. A reader may ignore the other tensors."""
-PARTS = ("states", "keys", "values")
+"""The file holds `states.<layer>` [B, M, C] and perhaps `attention_mask`. A reader ignores any other tensors."""
 
 
-def save_layers(layers: Sequence[LayerMemory], mask: Tensor | None, path: str | PathLike[str]) -> None:
-    tensors = {} if mask is None else {"attention_mask": mask}
-    for depth, layer in enumerate(layers):
-        tensors |= {f"{name}.{depth}": part for name, part in zip(PARTS, layer.parts(), strict=False)}
-        if layer.cache and layer.is_cached:
-            tensors[f"answer.{depth}"] = layer.cache.answer
+def save_states(layers: Sequence[Tensor], mask: Tensor | None, path: str | PathLike[str]) -> None:
+    tensors = {f"states.{depth}": states.detach().transpose(0, 1) for depth, states in enumerate(layers)}
+    tensors |= {} if mask is None else {"attention_mask": mask}
     copies = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     with TemporaryDirectory(dir=Path(path).parent) as folder:
         save_file(copies, Path(folder, "mems"), FILE_FORMAT)
         Path(folder, "mems").replace(path)
 
 
-def load_layers(path: str | PathLike[str], device: str | torch.device) -> tuple[list[LayerMemory], Tensor | None]:
+def load_states(path: str | PathLike[str], device: str | torch.device) -> tuple[list[Tensor], Tensor | None]:
     try:
         with safe_open(path, "pt") as file:
             if file.metadata() != FILE_FORMAT:
                 raise ValueError(f"{path} was not written by Memory.save, or by a later release of it.")
-            tensors = {name: file.get_tensor(name).to(device, copy=True) for name in file.keys()}  # noqa: SIM118
+            names = [name for name in file.keys() if name.startswith(("states.", "attention_mask"))]  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).to(device, copy=True) for name in names}
     except SafetensorError as error:
-        raise ValueError(f"{path} is not a whole file from Memory.save: {error}") from None
-    layers: list[LayerMemory] = []
-    while f"states.{len(layers)}" in tensors:
-        states, *cached = (tensors[name] for part in PARTS if (name := f"{part}.{len(layers)}") in tensors)
-        cache = Cache(tensors[f"answer.{len(layers)}"]) if cached else None
-        layers.append(LayerMemory(states, cache=cache).with_parts(states, *cached))
-    return layers, tensors.get("attention_mask")
+        raise ValueError(f"{path} is not a complete file from Memory.save: {error}") from None
+    mask = tensors.pop("attention_mask", None)
+    layers = [tensors.get(f"states.{depth}", torch.empty(0)) for depth in range(len(tensors))]
+    shapes = {states.shape for states in layers}
+    is_whole = len(shapes) == 1 and all(states.dim() == 3 and states.is_floating_point() for states in layers)
+    if not is_whole or (mask is not None and (mask.dtype, mask.shape) != (torch.bool, layers[0].shape[:2])):
+        raise ValueError(f"{path} is damaged: its tensors do not form a memory.")
+    return [states.transpose(0, 1) for states in layers], mask
 
 
 def register_container(memory_class: Any) -> None:
     """Let `torch.load` open a saved `Memory`, and `torch.export` make its tensors inputs and outputs of a graph."""
 
     def flatten(memory: Any) -> tuple[list[Tensor], bool]:
-        masks = [] if memory.attention_mask is None else [memory.attention_mask]
-        return [*memory, *masks], bool(masks)
+        mask = memory.attention_mask
+        return ([*memory], False) if mask is None else ([*memory, mask], True)
 
     def flatten_with_keys(memory: Any) -> tuple[list[tuple[Any, Tensor]], bool]:
         leaves, has_mask = flatten(memory)
@@ -64,7 +59,9 @@ def register_container(memory_class: Any) -> None:
         # Tracers rebuild the tree with placeholders for leaves, so nothing here may treat them as tensors.
         states = list(leaves)
         mask = states.pop() if has_mask else None
-        return memory_class._of(map(LayerMemory, states), mask)
+        memory = memory_class(states)
+        memory._mask, memory._knows_mask = mask, True
+        return memory
 
     # Stored files name the class by its package, whichever file defines it.
     memory_class.__module__ = memory_class.__module__.removesuffix(".mems")

@@ -4,18 +4,18 @@ The vocabulary is sorted by frequency and cut into clusters. Rare clusters get n
 scores a cluster's words only after choosing the cluster.
 """
 
+from itertools import pairwise
 from typing import Any, NoReturn, Self, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..checks import IGNORE_INDEX
+from ..checks import IGNORE_INDEX, has_values
+from ..fast.cpu_ops import linear_in_parts
+from ..fast.large_table import embedding_table
 from ..heads.losses import precise
-from ..processor import linear, project, project_parts
-from ..tracing import has_values
 from .config import TransfoXLConfig
-from .large_table import embedding_table
 
 
 def _table_shapes(config: TransfoXLConfig) -> list[tuple[int, int]]:
@@ -39,18 +39,36 @@ class Projections(nn.ParameterList):
         """From the width of table `index` to the model's, or back."""
         if not len(self):
             return rows
-        return linear(rows, self[index] if to_model else self[index].T)
+        return F.linear(rows, self[index] if to_model else self[index].T)
 
 
 class _NoSingleTable(Tensor):
     """The shape, dtype and device of a table that does not exist. A copy of the clusters would swallow any write."""
 
-    def __new__(cls, shape: tuple[int, int], like: Tensor) -> Self:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+    tables: Any
+
+    def __new__(cls, shape: tuple[int, int], tables: Any) -> Self:
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=tables[0].weight.dtype, device=tables[0].weight.device)
+        weight.tables = tables
+        return weight
 
     @classmethod
     def __torch_dispatch__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("An adaptive embedding has a table for each cluster. Call it, or use its `emb_layers`.")
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        self.requires_grad = mode
+        return self
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(table.weight.requires_grad for table in self.tables)
+
+    @requires_grad.setter
+    def requires_grad(self, mode: bool) -> None:
+        """Freezing the embedding's `weight` freezes all its tables."""
+        for table in self.tables:
+            table.weight.requires_grad_(mode)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<the clusters of an adaptive embedding, together {list(self.shape)}>"
@@ -75,8 +93,9 @@ class AdaptiveEmbedding(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The table, if there is just one. Scripts read the size of the vocabulary from its shape."""
-        first = cast(nn.Embedding, self.emb_layers[0]).weight
-        return first if len(self.emb_layers) == 1 else _NoSingleTable((self.num_embeddings, self.embedding_dim), first)
+        if len(self.emb_layers) == 1:
+            return cast(nn.Embedding, self.emb_layers[0]).weight
+        return _NoSingleTable((self.num_embeddings, self.embedding_dim), self.emb_layers)
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """[B, T] -> [B, T, C]"""
@@ -84,11 +103,12 @@ class AdaptiveEmbedding(nn.Module):
             embedded = self._look_up(0, input_ids)
         else:
             # Every table embeds every token. That costs less than a layer's projection, and needs no dynamic shape.
-            first, *others = (ids for ids in self.config.clusters if ids)
-            embedded = self._look_up(0, input_ids.clamp(max=len(first) - 1))
-            for index, ids in enumerate(others, start=1):
-                candidate = self._look_up(index, (input_ids - ids.start).clamp(0, len(ids) - 1))
-                embedded = torch.where((input_ids >= ids.start)[..., None], candidate, embedded)
+            edges = [*(self.config.cutoffs or ()), self.config.vocab_size]
+            embedded = self._look_up(0, input_ids.clamp(max=edges[0] - 1))
+            for index, (start, stop) in enumerate(pairwise(edges), start=1):
+                if start < stop:
+                    candidate = self._look_up(index, (input_ids - start).clamp(0, stop - start - 1))
+                    embedded = torch.where((input_ids >= start)[..., None], candidate, embedded)
         scaled: Tensor = embedded * self.config.d_model**0.5
         # Autocast narrows the projection's output, but the residual stream keeps the weights' precision.
         return scaled.to(self.emb_projs[0].dtype) if len(self.emb_projs) else scaled
@@ -180,9 +200,9 @@ class AdaptiveSoftmax(nn.Module):
         """Each cluster's logits, from its own states [..., C]. The head's end with one for each tail."""
         states = [self.out_projs(index, rows, to_model=False) for index, rows in enumerate(states)]
         if len(self.out_layers) == len(states):
-            logits = [project(layer, rows) for layer, rows in zip(self.out_layers, states, strict=True)]
+            logits = [layer(rows) for layer, rows in zip(self.out_layers, states, strict=True)]
         else:
-            logits = project_parts(self.out_layers[0], states, [len(ids) for ids in self.config.clusters])
+            logits = linear_in_parts(self.out_layers[0], states, [len(ids) for ids in self.config.clusters])
         if len(logits) > 1:
             logits[0] = torch.cat([logits[0], F.linear(states[0], self.cluster_weight, self.cluster_bias)], dim=-1)
         return [precise(part) for part in logits]

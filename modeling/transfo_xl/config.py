@@ -67,7 +67,7 @@ class TransfoXLConfig(RecurrentConfig):
         init_range: The bound of the uniform one.
         proj_init_std: The standard deviation of the embedding's and the softmax's new projections.
         layer_norm_epsilon: What layer normalisation adds to the variance.
-        pad_token_id: The id with which `generate` pads, and before which the classifier's unmasked input ends.
+        pad_token_id: The id with which `generate` pads, and which pads the classifier's input if that has no mask.
         bos_token_id: The id from which `generate` starts without a prompt.
         eos_token_id: The id, or ids, at which it stops.
     """
@@ -115,12 +115,24 @@ class TransfoXLConfig(RecurrentConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         self.vocab_size = kwargs.pop("n_token", self.vocab_size)
+        if kwargs.get("ext_len"):  # The authors' option, which all their published models leave at 0.
+            raise ValueError(f"ext_len must be 0, not {kwargs['ext_len']}. Use mem_len for a longer context.")
         if self.cutoffs is None:
             self.cutoffs = [cutoff for cutoff in WIKITEXT_CUTOFFS if self.adaptive and cutoff < self.vocab_size]
         self.cutoffs = list(self.cutoffs)
         if self.tie_projs is None:
             self.tie_projs = [False] + [self.proj_share_all_but_first] * len(self.cutoffs)
         super().__post_init__(**kwargs)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Read a saved config. Its `ext_len` is dropped, because the program that saved it ignored that too.
+
+        Args:
+            config_dict: The content of `config.json`.
+            **kwargs: Fields to override.
+        """
+        return super().from_dict({name: value for name, value in config_dict.items() if name != "ext_len"}, **kwargs)
 
     @property
     def clusters(self) -> list[range]:

@@ -8,13 +8,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ..checks import IGNORE_INDEX, check_ids, check_shape, check_tokens, padding_mask
+from ..checks import IGNORE_INDEX, check_ids, check_shape, check_tokens, is_tracing, padding_mask
+from ..fast.dispatch import reading_only
+from ..fast.fast_modules import with_fast_ops
 from ..heads.arguments import head_of
 from ..heads.generation import MemoryGenerationMixin, keep_positions
-from ..heads.long_documents import classify_in_segments, needs_segments, refuse_in_segments
+from ..heads.long_documents import classify_in_segments
 from ..heads.losses import classification_loss, mean_loss, only_where, token_loss
+from ..heads.segments import needs_segments, refuse_in_segments
 from ..outputs import LanguageModelOutput, LogitsOutput, passed_on
-from ..padding import last_token
+from ..padding import last_token, take_positions
 from ..remote_code import IS_REMOTE_CODE
 from .adaptive import AdaptiveSoftmax
 from .config import TransfoXLConfig
@@ -94,6 +97,7 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         logits_to_keep: int | Tensor = 0,
         output_logits: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        detach_mems: bool = True,
         **shifted: Tensor | None,
     ) -> LanguageModelOutput:
         """Predict each next token. `logits` are normalised log-probabilities.
@@ -114,15 +118,14 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
             raise TypeError(f"{type(self).__name__}.forward() got an unexpected keyword argument {min(shifted)!r}")
         inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
         options = {"attention_mask": attention_mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
-        base = self.transformer(*inputs, **options, return_dict=True)
+        base = self.transformer(*inputs, **options, detach_mems=detach_mems, return_dict=True)
         hidden = base.last_hidden_state
         targets = self._targets(labels, shift_labels, attention_mask, resets, hidden)
         if output_logits is None:
             costly = self.config.cutoffs and (self.training or self.config.vocab_size > LARGE_VOCABULARY)
             output_logits = targets is None or not costly
-        losses, logits = self.crit(
-            hidden, targets=targets, scored=keep_positions(hidden, logits_to_keep) if output_logits else None, both=True
-        )
+        scored = keep_positions(hidden, logits_to_keep) if output_logits else None
+        losses, logits = with_fast_ops(self.crit, hidden)(hidden, targets=targets, scored=scored, both=True)
         if targets is None:
             return LanguageModelOutput(logits=logits, **passed_on(base))
         loss = mean_loss(losses, targets, num_items_in_batch)
@@ -145,15 +148,15 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         check_shape(name, targets, *hidden.shape[:2])
         check_ids(name, targets, size, f"the vocabulary has {size} tokens", IGNORE_INDEX)
         targets = targets.to(hidden.device, torch.long)
-        real = padding_mask(attention_mask, None, *hidden.shape[:2])
+        is_token = padding_mask(attention_mask, None, *hidden.shape[:2])
         if shift_labels is None:
-            targets = only_where(real, targets if resets is None else only_where(resets == 0, targets))
+            targets = only_where(is_token, targets if resets is None else only_where(resets == 0, targets))
             targets = F.pad(targets, (0, 1), value=IGNORE_INDEX)[:, 1:]
-        return only_where(real, targets)
+        return only_where(is_token, targets)
 
 
 class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
-    """Classifies, or regresses on, the last real token.
+    """Classifies, or regresses on, the last token that is not padding.
 
     Args:
         config: A `TransfoXLConfig`.
@@ -182,8 +185,9 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
         mem_len: int | None = None,
         resets: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        detach_mems: bool = True,
     ) -> LogitsOutput:
-        """Without `attention_mask`, a text ends before the first `pad_token_id` that follows a token.
+        """Without `attention_mask`, the `pad_token_id`s at the start and at the end of a row are its padding.
 
         Args:
             labels: [B] classes, or [B, num_labels] numbers, as the config's `problem_type` says.
@@ -192,22 +196,26 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
         batch, length = check_tokens(input_ids, inputs_embeds, self.config)
         mask = text = padding_mask(attention_mask, None, batch, length)
         if text is None and input_ids is not None and self.config.pad_token_id is not None:
-            is_pad = input_ids == self.config.pad_token_id
-            mask = (~is_pad).long().cumsum(dim=1) > 0
-            text = mask & ((is_pad & mask).long().cumsum(dim=1) == 0)
+            # The pad token may also be a real symbol, such as `<unk>`, so it is padding only at the two ends.
+            tokens_so_far = (input_ids != self.config.pad_token_id).long().cumsum(dim=1)
+            tokens_before = F.pad(tokens_so_far[:, :-1], (1, 0))
+            mask = tokens_so_far > 0  # No token can see the pads after it, which transformers 4 leaves in `mems`.
+            text = mask & (tokens_before < tokens_so_far[:, -1:])
         if needs_segments(self.config, length):
             refuse_in_segments(head_mask=head_mask, resets=resets, output_attentions=output_attentions or None)
             by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
-            mem_len = self.config.mem_len if mem_len is None else mem_len
+            each = {"mem_len": mem_len, "output_hidden_states": output_hidden_states, "detach_mems": detach_mems}
             return classify_in_segments(
-                self, by_token, text, mems, labels, 0, mem_len, output_hidden_states, num_items_in_batch
+                self, by_token, text, mems, 0, each, labels, num_items_in_batch, not is_tracing()
             )
         if text is None:
             text = cast(Tensor, inputs_embeds if input_ids is None else input_ids).new_ones(batch, length)
         inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
         options = {"attention_mask": mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
-        base = self.transformer(*inputs, **options, return_dict=True, _pooled=last_token(text))
-        logits = self.score(base.last_hidden_state[:, 0])
+        last = last_token(text)
+        with reading_only(self.transformer, last):
+            base = self.transformer(*inputs, **options, detach_mems=detach_mems, return_dict=True)
+        logits = self.score(take_positions(base.last_hidden_state, last[:, None])[:, 0])
         loss = None if labels is None else classification_loss(logits, labels, self.config, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
 
@@ -244,6 +252,7 @@ class TransfoXLForTokenClassification(TransfoXLPreTrainedModel):
         mem_len: int | None = None,
         resets: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        detach_mems: bool = True,
     ) -> LogitsOutput:
         """Score each class at each position.
 
@@ -253,8 +262,8 @@ class TransfoXLForTokenClassification(TransfoXLPreTrainedModel):
         """
         inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
         options = {"attention_mask": attention_mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
-        base = self.transformer(*inputs, **options, return_dict=True)
+        base = self.transformer(*inputs, **options, detach_mems=detach_mems, return_dict=True)
         logits = self.classifier(base.last_hidden_state)
-        real = padding_mask(attention_mask, None, *logits.shape[:2])
-        loss = None if labels is None else token_loss(logits, labels, real, num_items_in_batch)
+        is_token = padding_mask(attention_mask, None, *logits.shape[:2])
+        loss = None if labels is None else token_loss(logits, labels, is_token, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **passed_on(base))

@@ -2,46 +2,43 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..attention.cores import Attend, attention_core, with_head_mask
 from ..attention.masks import Mask
-from ..attention.positions import Positions
+from ..attention.relative import Attend, Biases, encode_distances, naive_attention, split_heads, with_head_mask
 from ..attention.resets import with_resets
-from ..attention.rows import merge_heads, only_for, rows_to_update, split_heads
-from ..checks import as_memory, check_resets, check_tokens, check_unset, padding_mask
-from ..layers import VariationalDropout, drop_probability, drop_words, mark_used
+from ..checks import check_resets, check_tokens, check_unset, padding_mask
+from ..fast.attention import ATTENTION_KERNELS
+from ..fast.dispatch import choose_fast_path, with_kv_cache_in_generate
+from ..layers import VariationalDropout, drop_words, mark_used
 from ..memory import Memory
-from ..memory.layer import LayerMemory
-from ..memory.recurrence import Recurrence, mask_after
+from ..memory.recurrence import Recurrence, as_memory
 from ..outputs import BaseOutput, honours_return_dict
-from ..padding import take_positions
 from ..pretrained import config_fields
-from ..processor import Dropout, project
 from .adaptive import AdaptiveEmbedding
 from .config import TransfoXLConfig
 from .pretrained import StoredFrequencies, TransfoXLPreTrainedModel
 
 
 def _dropout(config: TransfoXLConfig, probability: float | None = None) -> nn.Dropout:
-    kind = VariationalDropout if config.variational_dropout else Dropout
+    kind = VariationalDropout if config.variational_dropout else nn.Dropout
     return kind(config.dropout if probability is None else probability)
 
 
 class TransfoXLAttention(nn.Module):
     def __init__(self, config: TransfoXLConfig) -> None:
         super().__init__()
-        self.n_head, self.width, self.pre_lnorm = config.n_head, config.n_head * config.d_head, config.pre_lnorm
-        self.qkv_net = nn.Linear(config.d_model, 3 * self.width, bias=False)
-        self.r_net = nn.Linear(config.d_model, self.width, bias=False)
-        self.o_net = nn.Linear(self.width, config.d_model, bias=False)
+        self.n_head, self.pre_lnorm, width = config.n_head, config.pre_lnorm, config.n_head * config.d_head
+        self.qkv_net = nn.Linear(config.d_model, 3 * width, bias=False)
+        self.r_net = nn.Linear(config.d_model, width, bias=False)
+        self.o_net = nn.Linear(width, config.d_model, bias=False)
         self.layer_norm = nn.LayerNorm(config.d_model, eps=config.layer_norm_epsilon)
         self.drop = _dropout(config)
-        self.dropatt = Dropout(config.dropatt)
+        self.dropatt = nn.Dropout(config.dropatt)
         if config.untie_r:
             self.r_w_bias = nn.Parameter(torch.empty(config.n_head, config.d_head))
             self.r_r_bias = nn.Parameter(torch.empty(config.n_head, config.d_head))
@@ -49,39 +46,38 @@ class TransfoXLAttention(nn.Module):
     def forward(
         self,
         hidden: Tensor,
-        mems: LayerMemory,
-        positions: Positions,
+        memory: Any,
+        positions: Tensor,
         mask: Mask,
         attend: Attend,
-        shared_biases: tuple[Tensor, Tensor] | None,
+        shared_biases: Biases | None,
         residual: bool = True,
-    ) -> tuple[Tensor, LayerMemory, Tensor | None]:
-        """Dai et al., section 3.3: queries come from the segment [B, T, C], keys and values from memory and segment.
+    ) -> tuple[Tensor, Any, Tensor | None]:
+        """Dai et al., section 3.3: queries come from the segment, and keys and values from the memory and the segment.
 
-        Returns the new states, the memory extended by `hidden`, and any attention weights.
+        Args:
+            hidden: [B, T, C]
+            memory: [B, M, C] this layer's earlier inputs, or an object of the fast path that has their keys and values.
+            positions: [1, R, C] the encoded distances.
+
+        Returns the new states [B, T, C], the context from which the next memory is cut, and any attention weights.
         """
-        mask = mask.on(hidden.device)
-        mems = mems.projected(self._keys_and_values, partial(project, self.r_net), self, positions, mask, self.n_head)
-        queries, keys, values = project(self.qkv_net, self._pre_norm(hidden)).chunk(3, dim=-1)
-        mems = mems.extended(hidden, split_heads(keys, self.n_head, mask), split_heads(values, self.n_head, mask), mask)
+        if isinstance(memory, Tensor):
+            context = torch.cat([memory.to(hidden), hidden], dim=1)
+            projected = self.qkv_net(self.layer_norm(context) if self.pre_lnorm else context)
+            queries, keys, values = split_heads(projected, 3 * self.n_head).chunk(3, dim=1)
+            queries = queries[:, :, memory.shape[1] :]
+            position_keys = split_heads(self.r_net(positions), self.n_head)
+        else:
+            context, queries, keys, values, position_keys = memory.attention_inputs(self, hidden, hidden, positions)
 
-        queries = split_heads(rows_to_update(queries, mask), self.n_head, mask)
-        content_bias, position_bias = shared_biases or (self.r_w_bias, self.r_r_bias)
-        heads, weights = attend(
-            queries, mems.with_biases(content_bias, position_bias), mask, drop_probability(self.dropatt)
-        )
-        update = self.drop(project(self.o_net, merge_heads(heads, mask)))
-        if not residual:
-            return update, mems, weights
-        hidden = rows_to_update(hidden, mask) + update
-        return hidden if self.pre_lnorm else self.layer_norm(hidden), mems, weights
-
-    def _keys_and_values(self, states: Tensor) -> tuple[Tensor, ...]:
-        return project(self.qkv_net, self._pre_norm(states), slice(self.width, None)).chunk(2, dim=-1)
-
-    def _pre_norm(self, hidden: Tensor) -> Tensor:
-        normalised: Tensor = self.layer_norm(hidden) if self.pre_lnorm else hidden
-        return normalised
+        biases = shared_biases or Biases(self.r_w_bias, self.r_r_bias)
+        dropout = self.dropatt.p if self.dropatt.training else 0.0
+        attended, weights = attend(queries, keys, values, position_keys, biases, mask, dropout)
+        output = self.drop(self.o_net(attended))
+        if residual:
+            output = hidden + output if self.pre_lnorm else self.layer_norm(hidden + output)
+        return output, context, weights
 
 
 class TransfoXLFeedForward(nn.Module):
@@ -98,9 +94,7 @@ class TransfoXLFeedForward(nn.Module):
         self.layer_norm = nn.LayerNorm(config.d_model, eps=config.layer_norm_epsilon)
 
     def forward(self, hidden: Tensor, residual: bool = True) -> Tensor:
-        widen, activation, inner_dropout, narrow, dropout = self.CoreNet
-        inner = activation(project(widen, self.layer_norm(hidden) if self.pre_lnorm else hidden))
-        output: Tensor = dropout(project(narrow, inner_dropout(inner)))
+        output: Tensor = self.CoreNet(self.layer_norm(hidden) if self.pre_lnorm else hidden)
         if residual:
             output = hidden + output if self.pre_lnorm else self.layer_norm(hidden + output)
         return output
@@ -122,15 +116,15 @@ class TransfoXLLayer(GradientCheckpointingLayer):
         self.dec_attn = TransfoXLAttention(config)
         self.pos_ff = TransfoXLFeedForward(config)
 
-    def forward(self, hidden: Tensor, *context: object) -> tuple[Tensor, LayerMemory, Tensor | None]:
+    def forward(self, hidden: Tensor, *context: object) -> tuple[Tensor, Any, Tensor | None]:
         """Update the states of a segment.
 
         Args:
             hidden: [B, T, C]
             *context: The memory, the positions and the mask, for `dec_attn`.
         """
-        hidden, mems, weights = self.dec_attn(hidden, *context)
-        return self.pos_ff(hidden), mems, weights
+        hidden, remembered, weights = self.dec_attn(hidden, *context)
+        return self.pos_ff(hidden), remembered, weights
 
 
 class TransfoXLModel(TransfoXLPreTrainedModel):
@@ -178,7 +172,7 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         resets: Tensor | None = None,
         position_ids: None = None,
         num_items_in_batch: object = None,
-        _pooled: Tensor | None = None,
+        detach_mems: bool = True,
     ) -> BaseOutput:
         """Read one segment. The heads take the same arguments.
 
@@ -187,16 +181,16 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
             mems: The `mems` that the previous segment returned, or a list of [M, B, C] tensors.
             head_mask: [H] or [layers, H], a factor for each head's output.
             inputs_embeds: [B, T, C] in place of `input_ids`.
-            output_attentions: Return each layer's weights [B, H, T, M + T], which takes the naive core.
+            output_attentions: Return each layer's weights [B, H, T, M + T], which uses naive attention.
             output_hidden_states: Return each layer's input, and the last one's output.
             return_dict: False returns a tuple.
             attention_mask: [B, T], 0 at padding. Padding is neither seen, remembered nor counted as distance.
             use_cache: False returns no `mems`.
             mem_len: Overrides the config for this call. -1 keeps everything.
-            resets: [B, T], true where a row starts afresh: nothing before is seen, now or through the next `mems`.
+            resets: [B, T], true where a row starts again: nothing earlier is seen, now or through the next `mems`.
             position_ids: Only None, since positions are relative.
             num_items_in_batch: Not used. Trainer passes it to a wrapper, which may pass on all that it gets.
-            _pooled: [B] the one position of each row that a head will read. The output then has only that.
+            detach_mems: False keeps the returned `mems` in the autograd graph, so that later segments train this one.
         """
         config = self.config
         check_unset(position_ids=position_ids)
@@ -206,29 +200,31 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         mem_len = config.mem_len if mem_len is None else mem_len
 
         hidden = self.drop(self._embed(input_ids, inputs_embeds))
-        may_cache = not self.training and (_pooled is None or mems is not None)
-        mems = as_memory(mems, len(self.layers), hidden) or self._first_memory(hidden, mem_len)
-        mask = self._mask(hidden, mems, padding_mask(attention_mask, None, batch, length), resets, mem_len)
+        depth, padding = len(self.layers), padding_mask(attention_mask, None, batch, length)
+        memory, memory_len, memory_mask = as_memory(mems, depth, hidden)
+        if memory is None and config.zero_init_mems and mem_len > 0:
+            zeros = hidden.new_zeros(1, batch, config.d_model).expand(mem_len, -1, -1)
+            memory, memory_len = Memory._private([zeros] * depth, None), mem_len
+        mask = self._causal_mask(Mask.of_padding(hidden, padding, memory_len, memory_mask), resets, hidden, mem_len)
         kept_len = 0 if use_cache is False else None if mem_len < 0 else mem_len
-        recurrence = Recurrence(mems, hidden, mask, kept_len, None, may_cache)
-        positions = Positions.of(mask, hidden, config.clamp_len, self.drop, recurrence.caches)
-        core = attention_core(config, output_attentions)
-        shared_biases = None if config.untie_r else (self.r_w_bias, self.r_r_bias)
+        recurrence = Recurrence(memory, hidden, depth, mask, kept_len, None, detach_mems)
+        attend = naive_attention if output_attentions else ATTENTION_KERNELS[config._attn_implementation]
+        shared_biases = None if config.untie_r else Biases(self.r_w_bias, self.r_r_bias)
 
-        masks = [mask] * len(self.layers)
-        if _pooled is not None and not (output_attentions or output_hidden_states) and self._may_skip_rows():
-            (hidden, masks), _pooled = only_for(_pooled, hidden, mask, len(self.layers)), None
+        needs_plain_layers = output_attentions or output_hidden_states or head_mask is not None
+        if fast_path := choose_fast_path(self, self.layers, self.drop, recurrence, needs_plain_layers):
+            return BaseOutput(*fast_path.run([hidden], attend, shared_biases))
+
+        recurrence = with_kv_cache_in_generate(self, recurrence)
+        positions = self.drop(encode_distances(mask.distance_range, hidden, config.clamp_len))
         hidden_states, attentions = [hidden] if output_hidden_states else [], []
-        for depth, layer in enumerate(self.layers):
-            attend = core if head_mask is None else with_head_mask(core, head_mask.expand(len(masks), -1)[depth])
-            hidden, extended, weights = layer(
-                hidden, recurrence.memory(depth), positions, masks[depth], attend, shared_biases
-            )
-            recurrence.keep(extended)
+        for index, (layer, past) in enumerate(zip(self.layers, recurrence.memories, strict=True)):
+            own_attend = attend if head_mask is None else with_head_mask(attend, head_mask.expand(depth, -1)[index])
+            hidden, context, weights = layer(hidden, past, positions, mask, own_attend, shared_biases)
+            recurrence.keep(context)
             hidden_states += [hidden] if output_hidden_states else []
             attentions += [weights] if output_attentions else []
-
-        last = self.drop(hidden if _pooled is None else take_positions(hidden, _pooled[:, None]))
+        last = self.drop(hidden)
         return BaseOutput(last, recurrence.next_mems(), tuple(hidden_states) or None, tuple(attentions) or None)
 
     def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
@@ -240,26 +236,14 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
             return drop_words(embedded, input_ids, self.config.vocab_size, self.config.word_dropout)
         return embedded
 
-    def _first_memory(self, hidden: Tensor, mem_len: int) -> Memory | None:
-        if not self.config.zero_init_mems or mem_len <= 0:
-            return None
-        return Memory(
-            [hidden.new_zeros(1, hidden.shape[0], hidden.shape[2]).expand(mem_len, -1, -1)] * len(self.layers)
-        )
-
-    def _mask(
-        self, hidden: Tensor, mems: Memory | None, real: Tensor | None, resets: Tensor | None, mem_len: int
-    ) -> Mask:
-        """A position sees what lies before it: with `same_length` a window of that, and never past a reset."""
+    def _causal_mask(self, padding: Mask, resets: Tensor | None, hidden: Tensor, mem_len: int) -> Mask:
+        """A position sees what lies before it: with `same_length` only a window of that, and never past a reset."""
         config = self.config
-        mask = replace(mask_after(mems, hidden, real).skipping_padding(), causal=True)
-        windowed = config.same_length and mem_len > 0
-        if windowed:
-            mask = mask.within_memory_length() if config.window_follows_memory else replace(mask, reach=mem_len - 1)
+        mask = replace(padding if padding.key_mask is None else padding.skipping_padding(), causal=True)
+        has_window = config.same_length and mem_len > 0
+        if has_window:
+            mask = mask.within_memory_length() if config.window_follows_memory else replace(mask, window=mem_len - 1)
+        if resets is None and mask.key_mask is None:
+            return mask
         zero_len = max(mem_len, 0) if config.zero_init_mems else 0
-        return with_resets(mask, check_resets(resets, hidden), zero_len, windowed and config.window_follows_memory)
-
-    def _may_skip_rows(self) -> bool:
-        """A user's own layer, and variational dropout, need whole rows."""
-        is_plain = all(type(layer).forward is TransfoXLLayer.forward for layer in self.layers)
-        return is_plain and not self.config.variational_dropout
+        return with_resets(mask, check_resets(resets, hidden), zero_len, has_window and config.window_follows_memory)

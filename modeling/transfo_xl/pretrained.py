@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
-from ..attention.positions import frequencies
+from ..attention.relative import frequencies
 from ..memory import Memory
 from ..pretrained import RecurrentPreTrainedModel
 from ..remote_code import is_shipped

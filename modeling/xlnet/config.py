@@ -89,6 +89,13 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
     tie_word_embeddings: bool = True
 
     def __post_init__(self, **kwargs: object) -> None:
+        # Options of the authors' code, which published configs still list with these values.
+        if kwargs.get("untie_r") is False:
+            raise ValueError("untie_r=False is not supported: each layer of XLNet has its own biases.")
+        if kwargs.get("dropatt") not in (None, self.dropout):
+            raise ValueError(
+                f"XLNet has no separate dropatt: `dropout` ({self.dropout}) is also the rate for attention."
+            )
         super(stock.XLNetConfig, self).__post_init__(**kwargs)  # Its own would round `d_head` down.
         self._require_positive("n_head")
         if self.d_head is None:
@@ -104,7 +111,9 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
             config_dict: The content of `config.json`.
             **kwargs: Fields to override.
         """
-        saved = dict(config_dict)
+        saved = {name: value for name, value in config_dict.items() if name != "dropatt"}  # Nothing ever read it.
+        if saved.get("untie_r") is False:  # The saved weights have biases for each layer all the same.
+            del saved["untie_r"]
         if "soft_answer_start" in saved:  # Every release of ours writes this field.
             if any(name in POOLING_HEADS for name in saved.get("architectures") or ()):
                 saved.setdefault("summary_skips_padding", True)

@@ -7,10 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..checks import check_tokens, padding_mask
+from ..checks import check_tokens, is_tracing, padding_mask
+from ..fast.dispatch import reading_only
+from ..fast.layer_kinds import is_bare
 from ..heads.arguments import head_of
-from ..heads.long_documents import classify_in_segments, needs_segments, refuse_in_segments
+from ..heads.long_documents import classify_in_segments
 from ..heads.losses import classification_loss, label_losses, mean_loss, one_per_row, token_loss
+from ..heads.segments import needs_segments, refuse_in_segments
 from ..outputs import BaseOutput, LogitsOutput, passed_on
 from .config import XLNetConfig
 from .model import XLNetModel
@@ -19,7 +22,7 @@ from .pretrained import XLNetPreTrainedModel
 
 
 class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenceClassification):
-    """Classifies, or regresses on, a summary of the real tokens.
+    """Classifies, or regresses on, a summary of the tokens.
 
     Args:
         config: An `XLNetConfig`.
@@ -54,6 +57,7 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenc
         mem_len: int | None = None,
         resets: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        detach_mems: bool = True,
     ) -> LogitsOutput:
         """Score each class, or predict each number.
 
@@ -68,12 +72,14 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenc
             refuse_in_segments(output_attentions=output_attentions or None)
             by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "token_type_ids": token_type_ids}
             mem_len = (self.config.mem_len or self.config.segment_len or 0) if mem_len is None else mem_len
+            each = {"mem_len": mem_len, "output_hidden_states": output_hidden_states, "detach_mems": detach_mems}
             return classify_in_segments(
-                self, by_token, mask, mems, labels, 2, mem_len, output_hidden_states, num_items_in_batch
+                self, by_token, mask, mems, 2, each, labels, num_items_in_batch, not is_tracing()
             )
         text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
         switches = use_mems, output_attentions, output_hidden_states
-        read = partial(self.transformer, *text, *switches, use_cache=use_cache, mem_len=mem_len, resets=resets)
+        options = {"use_cache": use_cache, "mem_len": mem_len, "resets": resets, "detach_mems": detach_mems}
+        read = partial(self.transformer, *text, *switches, **options)
         tokens = inputs_embeds if input_ids is None else input_ids
         summary, base = _summarise(self, read, tokens, mask, target_mapping is not None)
         logits = self.logits_proj(summary)
@@ -115,6 +121,7 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel, stock.XLNetForMultipleChoice)
         use_cache: bool | None = None,
         mem_len: int | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        detach_mems: bool = True,
     ) -> LogitsOutput:
         """Score each choice. Each input has the axis of the choices after B.
 
@@ -145,7 +152,9 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel, stock.XLNetForMultipleChoice)
             inputs_embeds,
         )
         switches = use_mems, output_attentions, output_hidden_states
-        read = partial(self.transformer, *text, *switches, use_cache=use_cache, mem_len=mem_len)
+        read = partial(
+            self.transformer, *text, *switches, use_cache=use_cache, mem_len=mem_len, detach_mems=detach_mems
+        )
         summary, base = _summarise(self, read, tokens.flatten(0, 1), mask, target_mapping is not None)
         logits = self.logits_proj(summary).view(tokens.shape[:2])
         loss = (
@@ -190,6 +199,7 @@ class XLNetForTokenClassification(XLNetPreTrainedModel, stock.XLNetForTokenClass
         mem_len: int | None = None,
         resets: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        detach_mems: bool = True,
     ) -> LogitsOutput:
         """Score each class at each position.
 
@@ -199,11 +209,12 @@ class XLNetForTokenClassification(XLNetPreTrainedModel, stock.XLNetForTokenClass
         """
         text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
         switches = use_mems, output_attentions, output_hidden_states
-        base = self.transformer(*text, *switches, return_dict=True, use_cache=use_cache, mem_len=mem_len, resets=resets)
+        options = {"use_cache": use_cache, "mem_len": mem_len, "resets": resets, "detach_mems": detach_mems}
+        base = self.transformer(*text, *switches, return_dict=True, **options)
         logits, loss = self.classifier(base.last_hidden_state), None
         if labels is not None:
-            real = padding_mask(attention_mask, input_mask, *logits.shape[:2])
-            loss = token_loss(logits, labels, real, num_items_in_batch)
+            is_token = padding_mask(attention_mask, input_mask, *logits.shape[:2])
+            loss = token_loss(logits, labels, is_token, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
 
 
@@ -214,7 +225,7 @@ def _summarise(
     mask: Tensor | None,
     has_targets: bool,
 ) -> tuple[Tensor, BaseOutput]:
-    """The summary [B, C]. If it takes a single token, the base model's `read` is told which, and computes no other."""
+    """The summary [B, C], and the output of the base model, which `read` calls."""
     assert tokens is not None
     summary: Any = model.sequence_summary
     # A user's own pooling takes only the states. PEFT's wrapper for a trained head passes everything on.
@@ -222,10 +233,7 @@ def _summarise(
         base = read(return_dict=True)
         return summary(base.last_hidden_state), base
     mask = mask if model.config.summary_skips_padding and not has_targets else None
-    is_told = not has_targets and type(model.transformer).forward is XLNetModel.forward
-    pooled = summary.position(tokens.new_ones(tokens.shape[:2]) if mask is None else mask) if is_told else None
-    if pooled is None:
+    pooled = None if has_targets else summary.position(tokens.new_ones(tokens.shape[:2]) if mask is None else mask)
+    with reading_only(model.transformer, pooled if is_bare(summary) else None):
         base = read(return_dict=True)
-        return summary(base.last_hidden_state, attention_mask=mask), base
-    base = read(return_dict=True, _pooled=pooled)
-    return summary(base.last_hidden_state), base
+    return summary(base.last_hidden_state, attention_mask=mask), base

@@ -7,8 +7,7 @@ that equal the input prove nothing.
 import torch
 from torch import Tensor
 
-from ..checks import IGNORE_INDEX
-from ..tracing import has_values
+from ..checks import IGNORE_INDEX, has_values
 
 LEAK_MESSAGE = (
     "XLNet can see the tokens that it is asked to predict, so this loss would mean nothing. It is not a causal model: "

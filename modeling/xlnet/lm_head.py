@@ -9,18 +9,17 @@ import torch
 from torch import Tensor, nn
 from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..checks import padding_mask
+from ..checks import is_tracing, padding_mask
+from ..fast.fast_modules import with_fast_ops
 from ..heads.arguments import head_of
 from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.losses import label_losses, mean_loss, only_where
 from ..outputs import LanguageModelOutput, passed_on
-from ..processor import project
-from ..tracing import is_tracing
 from .config import XLNetConfig
 from .label_leaks import LEAK_MESSAGE, content_stream_leaks, query_stream_leaks, refuse_leak, visible_positions
 from .model import XLNetModel
 from .pretrained import XLNetPreTrainedModel
-from .streams import positions_to_predict
+from .targets import positions_to_predict
 
 
 class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetLMHeadModel):  # type: ignore[misc]
@@ -81,6 +80,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
         bi_data: bool | None = None,
         resets: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        detach_mems: bool = True,
     ) -> LanguageModelOutput:
         """Predict the targets, or without any, each position from its content stream.
 
@@ -93,10 +93,12 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
         switches = use_mems, output_attentions, output_hidden_states
         targets = {"target_positions": target_positions, "input_q": input_q}
         options = {"use_cache": use_cache, "mem_len": mem_len, "reuse_len": reuse_len, "bi_data": bi_data}
+        recurrence = {"resets": resets, "detach_mems": detach_mems}
         if type(self.transformer) is stock.XLNetModel and (target_positions is not None or input_q is not None):
             raise ValueError("The body is transformers' own XLNetModel, which would ignore these targets. Load ours.")
-        base = self.transformer(*text, *switches, return_dict=True, **targets, **options, resets=resets)
-        logits = project(self.lm_loss, keep_positions(base.last_hidden_state, logits_to_keep))
+        base = self.transformer(*text, *switches, return_dict=True, **targets, **options, **recurrence)
+        hidden = keep_positions(base.last_hidden_state, logits_to_keep)
+        logits = with_fast_ops(self.lm_loss, hidden)(hidden)
         if labels is None:
             has_no_order = self.config.attn_type == "bi" and perm_mask is None and target_positions is None
             if self.training and has_no_order and logits.requires_grad and not is_tracing():
@@ -105,12 +107,12 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
             return LanguageModelOutput(logits=logits, **passed_on(base))
         tokens = cast(Tensor, inputs_embeds if input_ids is None else input_ids)
         batch, length = tokens.shape[:2]
-        real = padding_mask(attention_mask, input_mask, batch, length)
+        is_token = padding_mask(attention_mask, input_mask, batch, length)
         positions = positions_to_predict(target_mapping, target_positions, batch, length)
-        labels = only_where(real if positions is None else positions >= 0, labels)
+        labels = only_where(is_token if positions is None else positions >= 0, labels)
         losses = label_losses(logits, labels)
         if input_ids is not None and (positions is not None or labels.shape == input_ids.shape):
-            self._refuse_visible_labels(input_ids, labels, real, perm_mask, positions, input_q is not None)
+            self._refuse_visible_labels(input_ids, labels, is_token, perm_mask, positions, input_q is not None)
         loss = mean_loss(losses, labels, num_items_in_batch)
         return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **passed_on(base))
 

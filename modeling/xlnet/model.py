@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -12,24 +11,20 @@ from transformers.activations import get_activation
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..attention.cores import Attend, attention_core
 from ..attention.masks import Mask
-from ..attention.positions import Positions
+from ..attention.relative import Attend, Biases, encode_distances, naive_attention, split_heads
 from ..attention.resets import with_resets
-from ..attention.rows import only_for, rows_to_update, split_heads
-from ..checks import as_memory, check_resets, check_shape, check_tokens, check_unset, padding_mask
-from ..layers import drop_probability, mark_used
-from ..memory import Memory
-from ..memory.layer import LayerMemory
-from ..memory.recurrence import Recurrence, mask_after
+from ..checks import check_resets, check_shape, check_tokens, check_unset, padding_mask, size
+from ..fast.attention import ATTENTION_KERNELS
+from ..fast.dispatch import choose_fast_path, with_kv_cache_in_generate
+from ..layers import mark_used
+from ..memory.recurrence import Recurrence, as_memory
 from ..outputs import BaseOutput, honours_return_dict
-from ..padding import take_positions
 from ..pretrained import config_fields
-from ..processor import Dropout, linear, project
 from .config import XLNetConfig
 from .pretrained import XLNetPreTrainedModel
-from .projections import accept_either_form, to_linear, use_linear_layers
-from .streams import StreamMasks, attend_streams, join_streams, positions_to_predict, split_streams
+from .projections import accept_either_form, use_linear_layers
+from .targets import positions_to_predict
 
 LIVE_LAYERS: WeakSet["XLNetLayer"] = WeakSet()
 """For translating the optimizer states of earlier formats, which know parameters only by their position."""
@@ -46,47 +41,67 @@ class XLNetRelativeAttention(stock.XLNetRelativeAttention):
         if getattr(config, "quantization_config", None) and getattr(config, "quantizes_attention", True):
             use_linear_layers(self)
         self.layer_norm = nn.LayerNorm(config.d_model, eps=config.layer_norm_eps)
-        self.dropout = Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout)
         self.register_load_state_dict_pre_hook(accept_either_form)
 
-    def project(self, name: str, states: Tensor) -> Tensor:
-        """Apply the projection `q`, `k`, `v`, `r` or `o` to [B, T, C], or for `o` to [B, T, H * D]."""
-        projection = getattr(self, name)
-        return linear(states, to_linear(name, projection)) if isinstance(projection, Tensor) else projection(states)
+    def projection(self, name: str, states: Tensor) -> Tensor:
+        """Apply `q`, `k`, `v` or `r` to [B, T, C], or `o` to [B, T, H * D]. Under an adapter, each is a module."""
+        weight = getattr(self, name)
+        if not isinstance(weight, Tensor):
+            return cast(Tensor, weight(states))
+        return states @ (weight.flatten(1).t() if name == "o" else weight.flatten(1))
 
     def forward(  # type: ignore[override]
         self,
         content: Tensor,
         query: Tensor | None,
-        mems: LayerMemory,
-        positions: Positions,
-        masks: StreamMasks,
+        memory: Any,
+        positions: Tensor,
+        mask: Mask,
         attend: Attend,
-    ) -> tuple[Tensor, Tensor | None, LayerMemory, object]:
-        """Yang et al., section 2.3: the content stream [B, T, C] and the query stream [B, P, C] both attend to the
-        content stream's keys, through the same weights.
+        query_mask: Mask | None,
+    ) -> tuple[Tensor, Tensor | None, Any, object]:
+        """Yang et al., section 2.3: both streams attend to the keys of the content stream, with the same weights.
 
-        Returns both streams' new states, the memory extended by `content`, and any attention weights.
+        Args:
+            content: [B, T, C] the papers' h. Its `mask` lets a position see its own token.
+            query: [B, P, C] the papers' g, or None. Its `query_mask` does not.
+            memory: [B, M, C] this layer's earlier inputs, or an object of the fast path that has their keys and values.
+            positions: [G, R, C] the encoded distances.
+
+        Returns both streams' new states, the context from which the next memory is cut, and any attention weights.
         """
-        masks = masks.on(content.device)
-        mask = masks.content
-        mems = mems.projected(self._keys_and_values, partial(self.project, "r"), self, positions, mask, self.n_head)
-        keys, values = (split_heads(rows, self.n_head, mask) for rows in self._keys_and_values(content))
-        mems = mems.extended(content, keys, values, mask)
+        both = content if query is None else torch.cat([content, query], dim=1)
+        if isinstance(memory, Tensor):
+            context = torch.cat([memory.to(content), content], dim=1)
+            queries = split_heads(self.projection("q", both), self.n_head)
+            keys = split_heads(self.projection("k", context), self.n_head)
+            values = split_heads(self.projection("v", context), self.n_head)
+            position_keys = split_heads(self.projection("r", positions), self.n_head)
+        else:
+            context, queries, keys, values, position_keys = memory.attention_inputs(self, content, both, positions)
 
         content_bias: Tensor = self.r_w_bias
-        if mask.segments is None:
+        if mask.segment_ids is None:
             content_bias = mark_used(content_bias, self.seg_embed, self.r_s_bias)
-        all_keys = mems.with_biases(content_bias, self.r_r_bias, self.seg_embed, self.r_s_bias)
-        both = join_streams(rows_to_update(content, mask), query)
-        queries = split_heads(self.project("q", both), self.n_head, mask)
-        attended, weights = attend_streams(attend, queries, all_keys, masks, drop_probability(self.dropout))
-        content, query = split_streams(self.layer_norm(both + self.dropout(self.project("o", attended))), query)
-        return content, query, mems, weights
+        shared = keys, values, position_keys, Biases(content_bias, self.r_r_bias, self.r_s_bias, self.seg_embed)
+        dropout = self.dropout.p if self.dropout.training else 0.0
+        weights: object
+        if query is None or query_mask is None:
+            attended, weights = attend(queries, *shared, mask, dropout)
+        else:
+            content_queries, query_queries = queries.split([mask.segment_len, query_mask.query_len], dim=2)
+            for_content, content_weights = attend(content_queries, *shared, mask, dropout)
+            for_query, query_weights = attend(query_queries, *shared, query_mask, dropout)
+            attended, weights = torch.cat([for_content, for_query], dim=1), (content_weights, query_weights)
+        both = self.layer_norm(both + self.dropout(self.projection("o", attended)))
+        content, query = (both, None) if query is None else _split_streams(both, query)
+        return content, query, context, weights
 
-    def _keys_and_values(self, states: Tensor) -> tuple[Tensor, ...]:
-        states = states.contiguous()
-        return self.project("k", states), self.project("v", states)
+
+def _split_streams(both: Tensor, query: Tensor) -> tuple[Tensor, ...]:
+    """The streams are joined as [B, T + P, C] where they use the same weights, so that those are read once."""
+    return both.split_with_sizes([size(both, 1) - size(query, 1), size(query, 1)], dim=1)
 
 
 class XLNetFeedForward(stock.XLNetFeedForward):
@@ -98,11 +113,11 @@ class XLNetFeedForward(stock.XLNetFeedForward):
         # `gelu_new` is the tanh formula spelt out in eight steps. PyTorch has it in one.
         name = "gelu_pytorch_tanh" if config.ff_activation == "gelu_new" else config.ff_activation
         self.activation_function = get_activation(name)
-        self.dropout = Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        inner = self.dropout(self.activation_function(project(self.layer_1, hidden)))
-        output: Tensor = self.layer_norm(hidden + self.dropout(project(self.layer_2, inner)))
+        inner = self.dropout(self.activation_function(self.layer_1(hidden)))
+        output: Tensor = self.layer_norm(hidden + self.dropout(self.layer_2(inner)))
         return output
 
 
@@ -115,10 +130,12 @@ class XLNetLayer(GradientCheckpointingLayer, stock.XLNetLayer):
 
     def forward(
         self, content: Tensor, query: Tensor | None, *context: object
-    ) -> tuple[Tensor, Tensor | None, LayerMemory, object]:
-        content, query, mems, weights = self.rel_attn(content, query, *context)
-        content, query = split_streams(self.ff(join_streams(content, query)), query)
-        return content, query, mems, weights
+    ) -> tuple[Tensor, Tensor | None, Any, object]:
+        content, query, remembered, weights = self.rel_attn(content, query, *context)
+        if query is None:
+            return self.ff(content), None, remembered, weights
+        content, query = _split_streams(self.ff(torch.cat([content, query], dim=1)), query)
+        return content, query, remembered, weights
 
 
 class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
@@ -136,7 +153,7 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
         self.word_embedding: Any = nn.Embedding(config.vocab_size, config.d_model)
         self.mask_emb = nn.Parameter(torch.empty(1, 1, config.d_model))
         self.layer = nn.ModuleList(XLNetLayer(config) for _ in range(config.n_layer))
-        self.dropout = Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -170,7 +187,7 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
         head_mask: None = None,
         position_ids: None = None,
         num_items_in_batch: object = None,
-        _pooled: Tensor | None = None,
+        detach_mems: bool = True,
     ) -> BaseOutput:
         """Read one segment. With targets, the output is the query stream. The heads take the same arguments.
 
@@ -184,16 +201,16 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
             input_mask: [B, T], 1 at padding, in place of `attention_mask`.
             inputs_embeds: [B, T, C] in place of `input_ids`.
             use_mems, use_cache: Whether to return `mems`; by default as the config says.
-            output_attentions: Return each layer's weights, or a pair for the two streams. It takes the naive core.
+            output_attentions: Return each layer's weights, or a pair for the two streams. It uses naive attention.
             output_hidden_states: Return each layer's input and the last one's output, content before query.
             return_dict: False returns a tuple.
             target_positions: [B, P] `target_mapping` as indices. -1 is unused, and T is the position after the input.
             input_q: [B, T], 1 at the positions to predict. Runs the query stream at every position.
             mem_len, reuse_len, bi_data: Override the config for this call. `mem_len=-1` keeps everything.
-            resets: [B, T], true where a row starts afresh. It needs `attn_type="uni"`.
+            resets: [B, T], true where a row starts again. It needs `attn_type="uni"`.
             head_mask, position_ids: Only None, which other libraries pass to any model.
             num_items_in_batch: Not used. Trainer passes it to a wrapper, which may pass on all that it gets.
-            _pooled: [B] the one position of each row that a head will read. The output then has only that.
+            detach_mems: False keeps the returned `mems` in the autograd graph, so that later segments train this one.
         """
         config = self.config
         check_unset(head_mask=head_mask, position_ids=position_ids)
@@ -204,40 +221,34 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
         if bi_data and batch % 2:
             raise ValueError(f"bi_data needs an even batch size, half forwards and half reversed, but it is {batch}.")
 
-        real = padding_mask(attention_mask, input_mask, batch, length)
-        targets = positions_to_predict(target_mapping, target_positions, batch, length)
+        padding, targets = padding_mask(attention_mask, input_mask, batch, length), None
+        if target_mapping is not None or target_positions is not None:
+            targets = positions_to_predict(target_mapping, target_positions, batch, length)
         content, query = self._first_states(input_ids, inputs_embeds, targets, input_q)
-        mems = as_memory(mems, len(self.layer), content)
-        mask = self._mask(content, mems, real, perm_mask, token_type_ids, resets)
+        memory, memory_len, memory_mask = as_memory(mems, len(self.layer), content)
+        mask = Mask.of_padding(content, padding, memory_len, memory_mask)
+        mask = self._content_mask(mask, content, perm_mask, token_type_ids, resets)
+        query_mask = None if query is None else mask.for_queries_at(targets, sees_self=False)
         kept_len = self._kept_len(use_cache if use_mems is None else use_mems, mem_len)
-        may_cache = not self.training and (_pooled is None or mems is not None)
         reuse_len = config.reuse_len if reuse_len is None else reuse_len
-        recurrence = Recurrence(mems, content, mask, kept_len, reuse_len, may_cache)
-        positions = Positions.of(mask, content, config.clamp_len, self.dropout, recurrence.caches, bi_data)
-        attend = attention_core(config, output_attentions)
+        recurrence = Recurrence(memory, content, len(self.layer), mask, kept_len, reuse_len, detach_mems)
+        attend = naive_attention if output_attentions else ATTENTION_KERNELS[config._attn_implementation]
 
-        depth, only_output = len(self.layer), not (output_attentions or output_hidden_states)
-        masks = [StreamMasks(mask)] * depth
-        if query is not None:
-            both = StreamMasks.of(mask, targets, hides_nothing=only_output and real is None and perm_mask is None)
-            masks = [both] * (depth - 1) + [both.only_query() if only_output else both]
-        elif _pooled is not None and only_output:
-            content, by_layer = only_for(_pooled, content, mask, depth)
-            masks, _pooled = list(map(StreamMasks, by_layer)), None
+        needs_plain_layers = output_attentions or output_hidden_states
+        if fast_path := choose_fast_path(self, self.layer, self.dropout, recurrence, needs_plain_layers):
+            return BaseOutput(*fast_path.run([content, query], attend, query_mask, bi_data))
+
+        recurrence = with_kv_cache_in_generate(self, recurrence, bi_data)
+        positions = self.dropout(encode_distances(mask.distance_range, content, config.clamp_len, bi_data))
         hidden_states, attentions = [content, query] if output_hidden_states else [], []
-        for index, layer in enumerate(self.layer):
-            content, query, extended, weights = layer(
-                content, query, recurrence.memory(index), positions, masks[index], attend
-            )
-            recurrence.keep(extended)
+        for layer, past in zip(self.layer, recurrence.memories, strict=True):
+            content, query, context, weights = layer(content, query, past, positions, mask, attend, query_mask)
+            recurrence.keep(context)
             hidden_states += [content, query] if output_hidden_states else []
             attentions += [weights] if output_attentions else []
-
-        if query is None and _pooled is not None:
-            content = take_positions(content, _pooled[:, None])
         last = self.dropout(content if query is None else query)
-        streams = tuple(states for states in hidden_states if states is not None)
-        return BaseOutput(last, recurrence.next_mems(), streams or None, tuple(attentions) or None)
+        streams: Any = hidden_states[::2] if query is None else hidden_states
+        return BaseOutput(last, recurrence.next_mems(), tuple(streams) or None, tuple(attentions) or None)
 
     def _first_states(
         self, input_ids: Tensor | None, inputs_embeds: Tensor | None, targets: Tensor | None, input_q: Tensor | None
@@ -255,22 +266,20 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
             query = torch.where(is_blank[..., None], self.mask_emb.to(content), content)
         else:
             content = mark_used(content, self.mask_emb)
-        return split_streams(self.dropout(join_streams(content, query)), query)
+        return self.dropout(content), None if query is None else self.dropout(query)
 
-    def _mask(
+    def _content_mask(
         self,
+        mask: Mask,
         content: Tensor,
-        mems: Memory | None,
-        real: Tensor | None,
         perm_mask: Tensor | None,
         token_type_ids: Tensor | None,
         resets: Tensor | None,
     ) -> Mask:
-        """The content stream's: its direction, the factorization order (section 2.3) and the segments (2.5)."""
-        config, mask = self.config, mask_after(mems, content, real)
-        batch, length = content.shape[0], mask.segment_len
-        # Within a lone segment, masked positions keep their distance, as they do in the authors' code.
-        if resets is not None:
+        """Add the direction, the factorization order (section 2.3) and the segments (2.5) to the padding's `mask`."""
+        config, batch, length = self.config, content.shape[0], mask.segment_len
+        # In a row without memory, padding counts as distance, as it does in the authors' code.
+        if mask.key_mask is not None and resets is not None:
             mask = mask.skipping_padding()
         elif mask.key_mask is not None and mask.memory_len:
             mask = mask.skipping_padding(rows=mask.key_mask[:, : mask.memory_len].any(dim=1))
@@ -286,7 +295,7 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
             mask = replace(mask, perm_mask=perm_mask.to(mask.device, torch.bool))
         if token_type_ids is not None:
             check_shape("token_type_ids", token_type_ids, batch, length)
-            mask = replace(mask, segments=nn.functional.pad(token_type_ids.to(mask.device), (mask.memory_len, 0)))
+            mask = replace(mask, segment_ids=nn.functional.pad(token_type_ids.to(mask.device), (mask.memory_len, 0)))
         return mask
 
     def _kept_len(self, use_mems: bool | None, mem_len: int | None) -> int | None:

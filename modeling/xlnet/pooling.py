@@ -8,7 +8,6 @@ from transformers.activations import get_activation
 from transformers.models.xlnet import modeling_xlnet as stock
 
 from ..padding import last_token, take_positions
-from ..processor import Dropout
 from .config import POOLING_HEADS, XLNetConfig
 
 
@@ -25,7 +24,7 @@ class AttentionPooling(nn.Module):
         self.value = nn.Linear(config.d_model, width, bias=False)
         self.output = nn.Linear(width, config.d_model, bias=False)
         self.layer_norm = nn.LayerNorm(config.d_model, eps=config.layer_norm_eps)
-        self.dropout = Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """[B, T, C] -> [B, C]"""
@@ -76,8 +75,8 @@ class XLNetSequenceSummary(stock.XLNetSequenceSummary):
             self.attention = AttentionPooling(config)
         self.summary = nn.Linear(config.d_model, config.d_model) if config.summary_use_proj else nn.Identity()
         self.activation = get_activation(config.summary_activation or "linear")
-        self.first_dropout = Dropout(getattr(config, "summary_first_dropout", 0.0))
-        self.last_dropout = Dropout(config.summary_last_dropout)
+        self.first_dropout = nn.Dropout(getattr(config, "summary_first_dropout", 0.0))
+        self.last_dropout = nn.Dropout(config.summary_last_dropout)
 
     def position(self, attention_mask: Tensor) -> Tensor | None:
         """The one position [B] that is read, or None if all are."""

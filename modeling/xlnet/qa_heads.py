@@ -7,13 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..checks import IGNORE_INDEX, check_shape, padding_mask
+from ..checks import IGNORE_INDEX, check_shape, padding_mask, size
 from ..heads.arguments import head_of
 from ..heads.losses import one_per_row, precise, span_loss
 from ..layers import mark_used
 from ..outputs import BeamSpanOutput, SpanOutput, passed_on
 from ..padding import last_token, take_positions
-from ..tracing import size
 from .config import XLNetConfig
 from .model import XLNetModel
 from .pretrained import XLNetPreTrainedModel
@@ -76,6 +75,7 @@ class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel, stock.XLNetForQuesti
         return_dict: bool | None = None,
         use_cache: bool | None = None,
         mem_len: int | None = None,
+        detach_mems: bool = True,
     ) -> SpanOutput:
         """Score each token as the start and as the end of the answer.
 
@@ -85,13 +85,18 @@ class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel, stock.XLNetForQuesti
         """
         text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
         switches = use_mems, output_attentions, output_hidden_states
-        base = self.transformer(*text, *switches, return_dict=True, use_cache=use_cache, mem_len=mem_len)
+        options = {"use_cache": use_cache, "mem_len": mem_len, "detach_mems": detach_mems}
+        base = self.transformer(*text, *switches, return_dict=True, **options)
         start_logits, end_logits = self.qa_outputs(base.last_hidden_state).permute(2, 0, 1).contiguous().unbind()
         loss = None
         if start_positions is not None and end_positions is not None:
-            real = padding_mask(attention_mask, input_mask, *start_logits.shape)
-            real = real if real is None else _with_labelled_padding(real, start_positions, end_positions)
-            loss = span_loss(_restrict(start_logits, real), _restrict(end_logits, real), start_positions, end_positions)
+            is_token = padding_mask(attention_mask, input_mask, *start_logits.shape)
+            is_token = (
+                is_token if is_token is None else _with_labelled_padding(is_token, start_positions, end_positions)
+            )
+            loss = span_loss(
+                _restrict(start_logits, is_token), _restrict(end_logits, is_token), start_positions, end_positions
+            )
         return SpanOutput(loss=loss, start_logits=start_logits, end_logits=end_logits, **passed_on(base))
 
 
@@ -133,6 +138,7 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel, stock.XLNetForQuestionAnsw
         return_dict: bool | None = None,
         use_cache: bool | None = None,
         mem_len: int | None = None,
+        detach_mems: bool = True,
     ) -> BeamSpanOutput:
         """Return the loss if positions are given, and the beams unless that is for training.
 
@@ -145,16 +151,19 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel, stock.XLNetForQuestionAnsw
         """
         text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
         switches = use_mems, output_attentions, output_hidden_states
-        base = self.transformer(*text, *switches, return_dict=True, use_cache=use_cache, mem_len=mem_len)
+        options = {"use_cache": use_cache, "mem_len": mem_len, "detach_mems": detach_mems}
+        base = self.transformer(*text, *switches, return_dict=True, **options)
         hidden = base.last_hidden_state
         batch, length = hidden.shape[0], size(hidden, 1)
-        real = padding_mask(attention_mask, input_mask, batch, length)
-        real = hidden.new_ones(batch, length, dtype=torch.bool) if real is None else real.to(hidden.device)
-        candidates = _with_labelled_padding(real, start_positions, end_positions)
+        is_token = padding_mask(attention_mask, input_mask, batch, length)
+        is_token = hidden.new_ones(batch, length, dtype=torch.bool) if is_token is None else is_token.to(hidden.device)
+        candidates = _with_labelled_padding(is_token, start_positions, end_positions)
         allowed = (
-            candidates if p_mask is None else candidates & (check_shape("p_mask", p_mask, batch, length) == 0).to(real)
+            candidates
+            if p_mask is None
+            else candidates & (check_shape("p_mask", p_mask, batch, length) == 0).to(is_token)
         )
-        cls_index = last_token(real) if cls_index is None else one_per_row(cls_index)
+        cls_index = last_token(is_token) if cls_index is None else one_per_row(cls_index)
         cls_index = cls_index.to(hidden.device) % length
 
         start_logits = _restrict(self.start_logits(hidden), allowed)

@@ -174,7 +174,9 @@ def test_xlnet_classifiers(name, converted):
     flat = {key: value.flatten(0, -2) for key, value in xlnet_inputs(expected).items()}
     hidden = model.transformer(**flat).last_hidden_state
     close(hidden, expected["output"].view(hidden.shape))
-    close(model.sequence_summary(hidden, flat["attention_mask"].bool()), expected["summary"].flatten(0, -2))
+    close(
+        model.sequence_summary(hidden, attention_mask=flat["attention_mask"].bool()), expected["summary"].flatten(0, -2)
+    )
 
 
 def test_xlnet_squad(converted):

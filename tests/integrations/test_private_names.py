@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+from enum import Enum
 
 import pytest
 from helpers import python
@@ -17,7 +18,7 @@ OVERRIDES = {
     "TransfoXLLMHeadModel": "_prepare_attention_mask_for_generation",
     "MemoryGenerationMixin": "_supports_default_dynamic_cache _prepare_cache_for_generation _sample _beam_search "
     "_valid_auto_compile_criteria _update_model_kwargs_for_generation _expand_inputs_for_generation "
-    "_get_stopping_criteria",
+    "_get_stopping_criteria _update_finished_beams",
     "RecurrentTokenizer": "_add_tokens _get_padding_truncation_strategies _encode_plus",
     "TransfoXLTokenizer": "_encode_plus _decode _save_pretrained",
     "XLNetTokenizer": "_save_pretrained",
@@ -54,7 +55,9 @@ def test_the_overrides_are_exactly_the_listed_ones():
         if not info.name.endswith(("__main__", "kernels")):
             classes = (item for item in vars(importlib.import_module(info.name)).values() if isinstance(item, type))
             found |= {
-                cls.__name__: names for cls in classes if cls.__module__ == info.name and (names := overridden(cls))
+                cls.__name__: names
+                for cls in classes
+                if cls.__module__ == info.name and not issubclass(cls, Enum) and (names := overridden(cls))
             }
     assert found == {name: set(methods.split()) for name, methods in OVERRIDES.items()}
 

@@ -22,10 +22,14 @@ def test_the_gated_model_learns_remembers_caches_and_reloads(tmp_path, capsys):
     randomise(model).save_pretrained(tmp_path)
     loaded, ids = AutoModelForCausalLM.from_pretrained(tmp_path), tokens(2, 30)
     assert type(loaded) is type(model) and loaded.config.pre_lnorm and loaded.config.gate_bias == 1
-    with torch.no_grad(), rows_projected(loaded) as rows:
-        logits = loaded(ids[:, 21:], mems=loaded(ids[:, :21]).mems).logits
-    close(logits, model(ids).logits[:, 21:])
-    assert rows[-2:] == [1, 9]  # The probe, then the new tokens alone.
+    with torch.no_grad():
+        close(loaded(ids[:, 21:], mems=loaded(ids[:, :21]).mems).logits, model(ids).logits[:, 21:])
+    with rows_projected(loaded) as rows:
+        output = loaded.generate(
+            ids, max_new_tokens=3, eos_token_id=-1, return_dict_in_generate=True, output_logits=True
+        )
+    close(torch.stack(output.logits, dim=1), model(output.sequences).logits[:, 29:-1])
+    assert rows[-2:] == [1, 1]
     model.train().gradient_checkpointing_enable()
     model(**padded([tokens(9), tokens(4)], "left"), labels=ids[:, :9]).loss.backward()
     assert all(parameter.grad.any() for name, parameter in model.named_parameters() if "gate" in name)

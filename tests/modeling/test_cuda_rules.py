@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 import transformers_xl as xl
-from transformers_xl.modeling.xlnet.projections import use_linear_layers
 
 SIZES = {"n_head": 2, "d_head": 8, "n_layer": 2}
 CASES = {
@@ -83,7 +82,7 @@ def test_attention_gets_aligned_operands_of_one_dtype(case, training, dtype):
             assert output.logits.is_meta
     if training:
         output.logits.sum().backward()
-    assert rules.calls >= 16
+    assert rules.calls >= 12  # Two layers for six segments. The decoder uses plain matmuls.
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -106,13 +105,3 @@ def test_each_operation_stays_on_one_card(case, training):
             part.register_forward_pre_hook(moved(cards[1]), with_kwargs=True)
         for output in calls(model, cards[0]):
             assert output.logits.device == cards[1] and tuple(states.device for states in output.mems) == cards
-
-
-def test_a_lone_bidirectional_input_asks_no_probe():
-    """Comparing its answer would make the card wait once in every layer."""
-    model, lengths = built("xlnet", "meta").eval(), []
-    use_linear_layers(model.transformer.layer[0].rel_attn)
-    model.transformer.layer[0].rel_attn.k.register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
-    with torch.no_grad():
-        assert len(model(torch.ones(2, 5, dtype=torch.long, device="meta")).mems[0]) == 5
-    assert lengths == [5]

@@ -9,18 +9,19 @@ from helpers import (
     close,
     padded,
     randomise,
-    rows_projected,
     run_cli,
     saved_with_tokenizer,
     story,
     tiny,
     tokens,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
 
 import transformers_xl as xl
 from transformers_xl.inference import scoring
-from transformers_xl.modeling.heads import captured_step
+from transformers_xl.modeling.fast import cuda_graph, dispatch
+from transformers_xl.modeling.heads import generation, memory_recorder
 
 MODELS = {
     "xlnet": (xl.XLNetLMHeadModel, {"mem_len": None}),
@@ -161,33 +162,46 @@ def test_a_stop_string_may_span_tokens_and_is_not_found_in_the_prompt(cls, tmp_p
     assert tokenizer.decode(output[0]) == "sold flour the town sold flour"
 
 
-@pytest.mark.parametrize("cached_prompt", [0, 9])
-def test_a_captured_step_decodes_as_a_plain_one(model, cached_prompt, monkeypatch):
-    """A graph replays the operations that ran while it was recorded, so this runs them at each step instead."""
+def test_a_captured_step_decodes_as_a_plain_one(model, monkeypatch):
+    """Without a GPU, record the step's operations with `make_fx`. A CUDA graph too replays them on the same tensors."""
     captures = []
 
     def record_graph(step, device):
-        def replay():
-            with monkeypatch.context() as patch:
-                patch.setattr(torch.cuda, "is_initialized", lambda: True)
-                patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-                with rows_projected(model) as rows:
-                    step()
-            assert set(rows) == {1}
-
         captures.append(step)
-        return replay
+        output = step.__self__.output
+        graph = make_fx(lambda: (step(), step.__self__.output)[1])()
+        step.__self__.output = output
+        return lambda: output.copy_(graph())
 
     inputs = padded([tokens(3), tokens(2)], "left")
     expected = generate(model, **inputs)
-    monkeypatch.setattr(captured_step, "record_graph", record_graph)
-    monkeypatch.setattr(captured_step, "GROWTH", 5)
-    monkeypatch.setattr("transformers_xl.modeling.memory.recurrence.MAX_CACHED_LONE_SEGMENT", cached_prompt)
-    monkeypatch.setattr(type(model), "_valid_auto_compile_criteria", lambda *_: True)
+    monkeypatch.setattr(cuda_graph, "record_graph", record_graph)
+    monkeypatch.setattr(cuda_graph, "STEPS_PER_CAPTURE", 6)
+    monkeypatch.setattr(generation, "generating", lambda model, _: dispatch.generating(model, wants_cuda_graph=True))
     actual = generate(model, **inputs, cache_implementation="static")
     close(actual.logits, expected.logits)
-    assert 1 <= len(captures) <= 3
+    assert len(captures) == 2
     close(*(generate(model, inputs["input_ids"], mems=output.mems).logits for output in (actual, expected)))
+
+
+def test_a_memory_of_length_0_is_refused(model):
+    with pytest.raises(ValueError, match="mem_len cannot be 0"):
+        generate(model, tokens(1, 3), mem_len=0)
+
+
+@pytest.mark.parametrize("strategy", [{}, {"num_beams": 2, "num_return_sequences": 2, "length_penalty": 0.0}], ids=str)
+def test_returning_mems_takes_bounded_memory(strategy, monkeypatch):
+    model, ids, sizes = tiny(xl.TransfoXLLMHeadModel, mem_len=4, n_layer=1), torch.tensor([[20], [21]]), []
+
+    def only_row_0_ends_early(row, so_far):
+        return [0] if row == 0 and len(so_far) >= 12 else [20, 21, 22]
+
+    options = {"max_new_tokens": 60, "prefix_allowed_tokens_fn": only_row_0_ends_early, "no_repeat_ngram_size": 0}
+    expected = generate(model, ids, **options, **strategy).mems
+    monkeypatch.setattr(memory_recorder, "STEPS_PER_CLEANUP", 3)
+    model.register_forward_hook(lambda *_: sizes.append(len(dispatch.current_generation(model).recorder.added)))
+    close(list(generate(model, ids, **options, **strategy).mems), list(expected), 0)
+    assert len(sizes) == 60 and max(sizes) < 20
 
 
 @pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
@@ -195,7 +209,8 @@ def test_work_per_token_is_constant_once_the_memory_is_full(cls):
     model, seen = tiny(cls, mem_len=6, eos_token_id=None), set()
 
     def note(module, args, kwargs, output):
-        seen.add((kwargs["input_ids"].shape[1], output.mems[0].shape[0], output.mems[0].untyped_storage().nbytes()))
+        states = output.mems._states[0]  # Reading mems[0] would make a copy.
+        seen.add((kwargs["input_ids"].shape[1], len(states), states.untyped_storage().nbytes()))
 
     model.register_forward_hook(note, with_kwargs=True)
     assert model.generate(tokens(1, 8), max_new_tokens=300).shape == (1, 308)

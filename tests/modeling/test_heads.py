@@ -9,7 +9,7 @@ from helpers import TRANSFO_XL, VOCAB, close, padded, randomise, tiny, tokens
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import transformers_xl as xl
-from transformers_xl.modeling.transfo_xl import large_table
+from transformers_xl.modeling.fast import large_table
 
 HEADS = [
     xl.TransfoXLLMHeadModel,
@@ -314,10 +314,19 @@ def test_a_user_s_own_parameters_never_hold_garbage(cls, tmp_path):
         def reset_parameters(self):
             torch.nn.init.constant_(self.opening, 3.0)
 
+    class Adapter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = torch.nn.Linear(5, 5)
+
+        def reset_parameters(self):
+            self.up.weight.data.fill_(7.0)
+
     class Gated(cls):
         def __init__(self, config):
             super().__init__(config)
             self.gate, self.reset_gate, self.cell = Gate(), ResetGate(), torch.nn.GRUCell(25, 25)
+            self.adapter = Adapter()
             self.post_init()
 
     plain = tiny(cls)
@@ -326,7 +335,36 @@ def test_a_user_s_own_parameters_never_hold_garbage(cls, tmp_path):
     assert (fresh.gate.opening == 2).all() and 0.015 < loaded.gate.opening.std() < 0.025
     for model in (fresh, loaded):
         assert (model.reset_gate.opening == 3).all() and 0.1 < model.cell.weight_hh.std() < 0.13
+        assert (model.adapter.up.weight == 7).all() and not model.adapter.up.bias.any()
     assert all(0.005 < p.std() < 0.04 for name, p in fresh.named_parameters() if "r_w_bias" in name)
     trained = randomise(fresh)
     trained.save_pretrained(tmp_path / "trained")
     close(Gated.from_pretrained(tmp_path / "trained").state_dict(), trained.state_dict(), 0)
+
+
+def test_only_the_pads_at_the_ends_of_an_unmasked_text_are_padding():
+    model, ids = tiny(xl.TransfoXLForSequenceClassification, pad_token_id=5), torch.tensor([[5, 20, 5, 21, 22, 5, 5]])
+    close(model(ids).logits, model(ids[:, 1:5], attention_mask=torch.ones(1, 4)).logits)
+
+
+def test_freezing_an_adaptive_embedding_s_weight_freezes_its_tables():
+    embedding = tiny(xl.TransfoXLModel).get_input_embeddings()
+    embedding.weight.requires_grad_(False)
+    assert not embedding.weight.requires_grad and not any(p.requires_grad for p in embedding.emb_layers.parameters())
+    embedding.weight.requires_grad = True
+    assert all(parameter.requires_grad for parameter in embedding.parameters())
+
+
+@pytest.mark.parametrize(
+    "cls, harmless, ignored",
+    [
+        (xl.XLNetConfig, {"dropatt": 0.1}, {"dropatt": 0.3}),
+        (xl.XLNetConfig, {"untie_r": True}, {"untie_r": False}),
+        (xl.TransfoXLConfig, {"ext_len": 0}, {"ext_len": 10}),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused_but_a_saved_config_loads(cls, harmless, ignored):
+    saved = cls(**harmless).to_dict() | ignored
+    with pytest.raises(ValueError, match=min(ignored)):
+        cls(**ignored)
+    assert cls.from_dict(saved).d_model == 1024

@@ -89,3 +89,14 @@ def test_100000_tokens_are_classified_in_flat_memory(cls):
     model.transformer.register_forward_hook(note)
     assert model(tokens(1, 100_000)).logits.isfinite().all()
     assert len(held) > 390 and max(held) == max(held[:10]) and max(held)[0] == 256
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLForSequenceClassification, xl.XLNetForSequenceClassification])
+def test_a_compiled_model_needs_few_graphs_for_any_lengths(cls):
+    torch.compiler.reset()
+    model, graphs = tiny(cls, n_layer=1, segment_len=8, mem_len=8), []
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    for length in range(9, 80, 6):
+        batch = padded([tokens(length), tokens(length // 3)], "right") | {"labels": torch.tensor([0, 1])}
+        close(compiled(**batch).logits, model(**batch).logits)
+    assert sum("softmax" in graph.code for graph in graphs) <= 3 and len(graphs) <= 8

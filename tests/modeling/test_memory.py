@@ -80,6 +80,78 @@ def test_padding_survives_walks_over_outputs(model, walk):
     close(model(ids, mems=walk(output).mems)[0], model(ids, mems=output.mems)[0], 1e-5)
 
 
+@pytest.mark.parametrize(
+    "copied",
+    [
+        lambda mems: [states.detach() for states in mems],
+        lambda mems: tuple(states.double().clone().float() for states in mems),
+        lambda mems: torch.stack(mems),
+        lambda mems: xl.Memory([torch.cat([states[:2], states[2:]])[:, [0, 1]] for states in mems]),
+    ],
+)
+def test_a_list_made_from_it_keeps_the_padding(model, copied):
+    mems, ids = model(**padded([tokens(5), tokens(1)], "right")).mems, tokens(2, 3)
+    for given in (mems, mems.reset_rows([0])):
+        close(model(ids, mems=given)[0], model(ids, mems=copied(given))[0], 1e-5)
+
+
+def test_a_token_of_negative_zeros_is_no_padding():
+    model, embeds = tiny(xl.XLNetModel, n_layer=1), torch.full((1, 3, 24), -0.0)
+    assert xl.Memory(list(model(inputs_embeds=embeds).mems)).attention_mask is None
+
+
+def test_an_edit_changes_only_the_memory_that_was_edited(model):
+    embeds, ids = torch.randn(2, 5, 24), tokens(2, 1)
+    earlier = model(inputs_embeds=embeds).mems
+    earlier_copy, later = copy.deepcopy(earlier), model(ids, mems=earlier).mems
+    embeds.zero_()
+    for states in later:
+        states.data[:, 0] = 0
+    close(list(earlier), list(earlier_copy), 0)
+    close(model(ids, mems=later)[0], model(ids, mems=[states.clone() for states in later])[0], 1e-5)
+    assert not later[0][:, 0].any()
+
+
+def test_a_memory_from_inference_mode_can_be_trained_on(model):
+    with torch.inference_mode():
+        memories = model(tokens(1, 5)).mems, list(model(tokens(1, 5)).mems)
+    for mems in memories:
+        with torch.enable_grad():
+            assert model(tokens(1, 3), mems=mems)[0].requires_grad
+
+
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetForTokenClassification])
+def test_without_detaching_segments_have_the_gradients_of_one_call(cls, checkpointing):
+    options = {"attn_type": "uni", "use_mems_train": True} if "XLNet" in cls.__name__ else {"zero_init_mems": False}
+    model, batch = tiny(cls, mem_len=30, same_length=False, **options), padded([tokens(12), tokens(7)], "left")
+    if checkpointing:
+        model.train().gradient_checkpointing_enable(checkpointing)
+
+    def gradients(logits):
+        model.zero_grad()
+        (logits.sin() * batch["attention_mask"][..., None]).mean().backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    mems, parts = None, []
+    for start in range(0, 12, 4):
+        output = model(
+            **{name: value[:, start : start + 4] for name, value in batch.items()}, mems=mems, detach_mems=False
+        )
+        mems, parts = output.mems, [*parts, output.logits]
+        with torch.no_grad():
+            assert mems[0].requires_grad
+    close(gradients(torch.cat(parts, dim=1)), gradients(model(**batch).logits), 1e-5)
+
+
+def test_a_learned_memory_gets_its_gradient(model):
+    learned = torch.randn(3, 4, 2, 24, requires_grad=True)
+    with torch.enable_grad():
+        output = model(tokens(2, 3), mems=list(learned))
+        output[0].sin().sum().backward()
+    assert learned.grad[:, -1].abs().amin(dim=-1).all() and not output.mems[0].requires_grad
+
+
 def test_rows_can_be_selected_and_reset(model):
     mems, ids = model(**padded([tokens(5), tokens(2), tokens(4)], "left")).mems, tokens(3, 4)
     expected = model(ids, mems=mems)[0]
@@ -96,8 +168,10 @@ def test_a_reset_forgets_even_nan(model):
 
 def test_wrong_rows_and_joins_are_named(model):
     mems = model(tokens(3, 4)).mems
-    with pytest.warns(UserWarning, match="row numbers"):
-        assert mems.reset_rows(torch.tensor([0, 1, 0])).attention_mask.any(dim=1).tolist() == [False, False, True]
+    assert mems.reset_rows(torch.tensor([0, 1])).attention_mask.any(dim=1).tolist() == [False, False, True]
+    for flags_or_rows in (torch.tensor([0, 1, 0]), [0, 1, 0], torch.ones(3)):
+        with pytest.raises(ValueError, match="flags or row indices"):
+            mems.reset_rows(flags_or_rows)
     for rows in ([3], [True, False], [0.5]):
         with pytest.raises(IndexError, match="has 3 rows"):
             mems.select_rows(rows)
@@ -113,7 +187,7 @@ def test_other_files_are_not_taken_for_a_memory(tmp_path):
         xl.Memory.load(tmp_path / "model.safetensors")
     xl.Memory([torch.ones(9, 2, 24)]).save(tmp_path / "mems")
     (tmp_path / "mems").write_bytes((tmp_path / "mems").read_bytes()[:-8])
-    with pytest.raises(ValueError, match="not a whole file"):
+    with pytest.raises(ValueError, match="not a complete file"):
         xl.Memory.load(tmp_path / "mems")
 
 

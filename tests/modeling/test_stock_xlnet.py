@@ -115,7 +115,8 @@ def test_hidden_states_attentions_and_tuples(tmp_path):
     ours, stock = pair("XLNetModel", tmp_path)
     inputs = inputs_for("XLNetModel", True, False) | {"output_hidden_states": True, "output_attentions": True}
     actual, expected = ours(**inputs, return_dict=False), stock(**inputs, return_dict=False)
-    close((actual[0], list(actual[1]), *actual[2:]), (expected[0], list(expected[1]), *expected[2:]))
+    marked = [states * inputs["attention_mask"].T[..., None] for states in expected[1]]
+    close((actual[0], list(actual[1]), *actual[2:]), (expected[0], marked, *expected[2:]))
     two_streams = inputs_for("XLNetLMHeadModel", True, False) | {"output_hidden_states": True}
     del two_streams["labels"]
     close(ours(**two_streams).hidden_states, stock(**two_streams).hidden_states)

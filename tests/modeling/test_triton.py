@@ -8,7 +8,7 @@ import torch
 from helpers import ROOT, close, python, tiny, tokens
 
 import transformers_xl as xl
-from transformers_xl.modeling.attention import fused
+from transformers_xl.modeling.fast import triton_attention as fused
 
 triton = pytest.importorskip("triton")
 TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"}
@@ -48,7 +48,7 @@ def launches_on(capability, model, monkeypatch):
 def test_every_feature_compiles_to_tiles_that_fit(capability, dtype, d_head, monkeypatch, tmp_path):
     from triton.backends.compiler import GPUTarget
 
-    from transformers_xl.modeling.attention import kernels  # Before the interpreter is switched on.
+    from transformers_xl.modeling.fast import triton_kernels as kernels  # Before the interpreter is switched on.
 
     model = tiny(xl.XLNetModel, n_layer=1, d_head=d_head, dropout=0.1, attn_implementation="triton").to(dtype)
     launches = launches_on(capability, model, monkeypatch)

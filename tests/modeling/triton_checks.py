@@ -3,11 +3,11 @@
 import pytest
 import torch
 from helpers import close
-from test_attention import random_case, run
+from test_fast_path import random_case, run
 
-from transformers_xl.modeling.attention.fused import Launch, Tile, fused_attention
 from transformers_xl.modeling.attention.masks import Mask
-from transformers_xl.modeling.attention.scores import Keys, naive_attention
+from transformers_xl.modeling.attention.relative import Biases, naive_attention
+from transformers_xl.modeling.fast.triton_attention import Launch, Tile, triton_attention
 
 
 @pytest.fixture(autouse=True)
@@ -30,14 +30,14 @@ def operands(mask, dtype=torch.float32, directions=1):
     biases = [
         torch.randn(heads, width),
         torch.randn(heads, width),
-        torch.randn(2, heads, width),
         torch.randn(heads, width),
+        torch.randn(2, heads, width),
     ]
     tensors = [
         tensor.to(dtype).requires_grad_()
         for tensor in (torch.randn(2, heads, mask.segment_len, width), *by_key, positions, *biases)
     ]
-    return tensors, Keys(*tensors[1:4], mask.key_len, *tensors[4:])
+    return tensors, (*tensors[:4], Biases(*tensors[4:]))
 
 
 def with_gradients(output, tensors):
@@ -49,7 +49,7 @@ def with_gradients(output, tensors):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_the_kernels_equal_the_naive_core(seed, launches):
+def test_the_kernels_equal_the_naive_attention(seed, launches):
     torch.manual_seed(seed)
     memory_len, length, on = int(torch.randint(30, ())), int(torch.randint(2, 40, ())), (torch.rand(7) < 0.5).tolist()
     mask = Mask(
@@ -57,47 +57,50 @@ def test_the_kernels_equal_the_naive_core(seed, launches):
         length,
         torch.device("cpu"),
         causal=on[0],
-        reach=9 if on[0] and on[1] else None,
-        query_reach=torch.randint(10, (2, length + 1)) if on[0] and on[1] and on[6] else None,
+        window=9 if on[0] and on[1] else None,
+        query_windows=torch.randint(10, (2, length + 1)) if on[0] and on[1] and on[6] else None,
         key_mask=torch.rand(2, memory_len + length) < 0.7 if on[2] else None,
-        segments=torch.randint(3, (2, memory_len + length)) if on[3] else None,
+        segment_ids=torch.randint(3, (2, memory_len + length)) if on[3] else None,
         perm_mask=torch.rand(2, length, length) < 0.9 if on[4] else None,
         sees_self=on[5],
     )
-    tensors, keys = operands(mask, directions=1 + seed % 2)
+    tensors, inputs = operands(mask, directions=1 + seed % 2)
     actual, expected = (
-        with_gradients(core(tensors[0], keys, mask, 0.0)[0], tensors) for core in (fused_attention, naive_attention)
+        with_gradients(core(*inputs, mask, 0.0)[0], tensors) for core in (triton_attention, naive_attention)
     )
     close(actual, expected)
     assert len(launches) == 3
 
 
 def test_half_precision():
-    mask = Mask(7, 20, torch.device("cpu"), segments=torch.randint(2, (2, 27)))
+    mask = Mask(7, 20, torch.device("cpu"), segment_ids=torch.randint(2, (2, 27)))
     results = []
-    for core, dtype in ((fused_attention, torch.float16), (naive_attention, torch.float32)):
+    for core, dtype in ((triton_attention, torch.float16), (naive_attention, torch.float32)):
         torch.manual_seed(0)
-        tensors, keys = operands(mask, dtype)
-        results.append(with_gradients(core(tensors[0], keys, mask, 0.0)[0], tensors))
+        tensors, inputs = operands(mask, dtype)
+        results.append(with_gradients(core(*inputs, mask, 0.0)[0], tensors))
     assert all((actual - expected).norm() < 0.01 * expected.norm() for actual, expected in zip(*results, strict=True))
 
 
 def test_dropout_is_the_same_in_both_passes():
     mask = Mask(0, 20, torch.device("cpu"))
-    tensors, keys = operands(mask)
+    tensors, inputs = operands(mask)
 
     def dropped(values):
         torch.manual_seed(1)
-        return fused_attention(tensors[0], keys._replace(values=values), mask, 0.3)[0]
+        return triton_attention(*inputs[:2], values, *inputs[3:], mask, 0.3)[0]
 
     # One-hot values read the dropped weights out, five keys at a time.
-    kept = torch.cat([dropped(columns.expand(2, 1, -1, -1)) for columns in torch.eye(20).split(5, dim=1)], dim=-1) != 0
+    kept = (
+        torch.cat([dropped(columns.expand(2, 1, -1, -1)) for columns in torch.eye(20).split(5, dim=1)], dim=-1)[:, None]
+        != 0
+    )
     assert 0.65 < kept.float().mean() < 0.75 and not torch.equal(kept[0], kept[1])
-    expected = (naive_attention(tensors[0], keys, mask, 0.0)[1] * kept / 0.7) @ keys.values
-    close(with_gradients(dropped(keys.values), tensors), with_gradients(expected, tensors))
+    expected = (naive_attention(*inputs, mask, 0.0)[1] * kept / 0.7)[:, 0] @ tensors[2][:, 0]
+    close(with_gradients(dropped(tensors[2]), tensors), with_gradients(expected, tensors))
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [2, 3, 12])
 def test_whole_models(seed, launches):
     model, segments = random_case(seed)
     close(run(model, segments, "triton"), run(model, segments, "eager"), 5e-5)

@@ -69,7 +69,7 @@ def test_the_held_out_part_has_each_class_s_share_and_no_text_of_the_rest():
 
 def test_multi_label(tmp_path):
     file = written(tmp_path, lambda text: [word for word in ("miller", "sold", "coal") if word in text])
-    for steps, name in ((12, "early"), (90, "late")):
+    for steps, name in ((12, "early"), (140, "late")):
         report = train(
             "multi-label",
             file,

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoModel
 
 from ..modeling.attention.masks import Mask
-from ..modeling.attention.scores import Keys, naive_attention, score_terms
+from ..modeling.attention.relative import naive_attention, score_terms
 from ..runs.loading import load_tokenizer, load_trained
 
 MAX_TOKENS = 256
@@ -101,11 +101,14 @@ def record_attention(model: Any, inputs: Any, remembered: int) -> list[Recording
     """Read the first `remembered` tokens into the memory, and record each layer on the rest."""
     recordings: list[Recording] = []
 
-    def recording_core(queries: Tensor, keys: Keys, mask: Mask, dropout: float) -> tuple[Tensor, Tensor | None]:
-        result, weights = naive_attention(queries, keys, mask, dropout)
+    def recording_attention(
+        queries: Tensor, keys: Tensor, values: Tensor, *others: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        result, weights = naive_attention(queries, keys, values, *others)
         assert weights is not None
+        terms = score_terms(queries, keys, *others[:-1])
         terms = {
-            name: term.masked_fill(weights == 0, torch.nan) for name, term in score_terms(queries, keys, mask).items()
+            name: term[..., -weights.shape[-1] :].masked_fill(weights == 0, torch.nan) for name, term in terms.items()
         }
         recordings.append(
             Recording(weights[0].float().cpu(), {name: term[0].float().cpu() for name, term in terms.items()})
@@ -119,7 +122,7 @@ def record_attention(model: Any, inputs: Any, remembered: int) -> list[Recording
         options |= {"reuse_len": 0, "bi_data": False}
     mems = model(**{k: v[:, :remembered] for k, v in inputs.items()}, **options).mems if remembered else None
     hooks = [
-        layer.register_forward_pre_hook(lambda _, args: tuple(recording_core if callable(a) else a for a in args))
+        layer.register_forward_pre_hook(lambda _, args: tuple(recording_attention if callable(a) else a for a in args))
         for layer in layers
     ]
     try:
@@ -163,9 +166,12 @@ def _draw_masks(figure: Any, tokens: Sequence[str], order: list[int]) -> None:
     ranks = torch.tensor(order).argsort()
     content = Mask(0, count, torch.device("cpu"), perm_mask=(ranks[:, None] <= ranks)[None])
     names = [f"{tokens[position]} ({position})" for position in range(count)]
-    streams = {"Content stream: sees itself": content, "Query stream: does not": content.at(None, sees_self=False)}
+    streams = {
+        "Content stream: sees itself": content,
+        "Query stream: does not": content.for_queries_at(None, sees_self=False),
+    }
     for panel, (title, mask) in zip(figure.subplots(1, 2), streams.items(), strict=True):
-        visible = mask.visible(slice(0, count), slice(0, count))
+        visible = mask.visible()
         assert visible is not None
         panel.imshow(visible[0], cmap="Blues", vmin=0, vmax=1.4)
         panel.set(title=title, xlabel="Key (blue is visible)", ylabel="Query")

@@ -8,8 +8,11 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from ..hub.cards import push_card_if_missing
+from ..modeling.checks import is_tracing
+from ..modeling.fast.decoder import Decoder
+from ..modeling.fast.extensions import Extensions
+from ..modeling.fast.triton_attention import triton_attention_if_faster
 from ..modeling.pretrained import RecurrentPreTrainedModel
-from ..modeling.tracing import is_tracing
 from ..modeling.transfo_xl import heads as heads_transfo_xl
 from ..modeling.transfo_xl.config import TransfoXLConfig
 from ..modeling.transfo_xl.model import TransfoXLModel
@@ -95,6 +98,7 @@ def register() -> None:
                 set_auto_class(auto_class, config, model)
     convert_projections_on_loading()
     RecurrentPreTrainedModel.before_push = push_card_if_missing
+    Extensions.decoder, Extensions.attention_kernels = Decoder, [triton_attention_if_faster]
     accept_earlier_optimizer_states()
     register_pipelines()
     register_with_peft()

@@ -1,4 +1,4 @@
-"""The attention core that hands its work to the Triton kernels of `kernels.py`."""
+"""Attention through the kernels of `triton_kernels.py`."""
 
 import os
 from functools import cache
@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..tracing import has_values
-from .blocked import blocked_attention
-from .masks import Mask
-from .scores import Keys, biased, segment_step
+from ..attention.masks import Mask
+from ..attention.relative import Biases
+from ..checks import has_values
+from .blocked_attention import biased, blocked_attention, segment_step
 
 MIN_QUERIES, MIN_WIDTH, MAX_WIDTH = 2, 16, 128
 SMALLEST_SHARED_MEMORY, HOPPER_SHARED_MEMORY = 99 * 1024, 227 * 1024
 """Of the L4, A10 and RTX cards, which is the least since Ampere, and of the H100."""
 WINNING_QUERIES, WINNING_WIDTH = 2048, 64
-"""On an H200, with heads of this width, the kernel ties with the blocked core at 512 queries and wins at 4,096."""
+"""On an H200, with heads of this width, the kernel ties with the blocked attention at 512 queries and wins at 4,096."""
 KERNELS = ("forward_kernel", "query_gradients_kernel", "key_gradients_kernel")
 
 
@@ -40,24 +40,33 @@ def choose_tiles(row_bytes: int, shared_memory: int) -> tuple[Tile, ...] | None:
     return Tile(64, 4, 2) if shared_memory >= HOPPER_SHARED_MEMORY else narrow, narrow, narrow
 
 
-def fused_attention(queries: Tensor, keys: Keys, mask: Mask, dropout: float) -> tuple[Tensor, Tensor | None]:
-    """Attend from queries [B, H, Q, D]. What fills no tile, or fits none, goes to the blocked core."""
+def triton_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, position_keys: Tensor, biases: Biases, mask: Mask, dropout: float
+) -> tuple[Tensor, None]:
+    """What `naive_attention` computes. An input that the kernels do not cover goes to the blocked attention."""
     if not (queries.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
         raise ValueError(f'attn_implementation="triton" needs a GPU, and the model is on {queries.device}.')
-    suits = mask.evenly_spaced and keys.zero_state is None and queries.dtype != torch.float64 and dropout < 1
-    if torch.compiler.is_compiling() or not suits or queries.shape[2] < MIN_QUERIES or queries.shape[3] > MAX_WIDTH:
-        return blocked_attention(queries, keys, mask, dropout)
-    launch = Launch.plan(queries, keys, mask, dropout)
+    mask = mask if mask.device == queries.device else mask.on(queries.device)
+    is_covered = mask.is_evenly_spaced and mask.zero_windows is None and queries.dtype != torch.float64 and dropout < 1
+    fits_tiles = queries.shape[2] >= MIN_QUERIES and queries.shape[3] <= MAX_WIDTH
+    launch = None
+    if is_covered and fits_tiles and not torch.compiler.is_compiling():
+        launch = Launch.plan(queries, position_keys, mask, dropout)
     if launch is None:
-        return blocked_attention(queries, keys, mask, dropout)
-    steps = queries.new_zeros(queries.shape[:3]) if mask.segments is None else segment_step(queries, keys)[..., 0]
-    by_key = (tensor.to(queries.dtype) for tensor in (keys.content, keys.values, keys.positions))
-    inputs = biased(queries, keys.content_bias), biased(queries, keys.position_bias), steps.float(), *by_key
-    return _FusedAttention.apply(launch, *(tensor.contiguous() for tensor in inputs)), None
+        return blocked_attention(queries, keys, values, position_keys, biases, mask, dropout)
+    steps = queries.new_zeros(queries.shape[:3]) if mask.segment_ids is None else segment_step(queries, biases)[..., 0]
+    by_key = (tensor.to(queries.dtype) for tensor in (keys, values, position_keys))
+    inputs = biased(queries, biases.content), biased(queries, biases.position), steps.float(), *by_key
+    heads: Tensor = _FusedAttention.apply(launch, *(tensor.contiguous() for tensor in inputs))
+    return heads.transpose(1, 2).flatten(2), None
+
+
+def triton_attention_if_faster(queries: Tensor, *others: Any) -> Tensor | None:
+    return triton_attention(queries, *others)[0] if kernel_wins(queries) else None
 
 
 def kernel_wins(queries: Tensor) -> bool:
-    """Whether queries [B, H, Q, D] are of the kind on which the kernel was measured to beat the blocked core."""
+    """Whether queries [B, H, Q, D] are of the kind on which the kernel was measured to beat the blocked attention."""
     return (
         queries.element_size() == 2
         and has_values(queries)
@@ -75,7 +84,7 @@ def _is_hopper(device: torch.device) -> bool:
 
 @cache
 def _triton_starts() -> bool:
-    """It needs a C compiler and Python's headers, which many images lack, and remote code needs the package."""
+    """It needs a C compiler and Python's headers, which many images lack."""
     try:
         _kernels().triton.runtime.driver.active.get_current_target()
     except Exception:
@@ -84,8 +93,8 @@ def _triton_starts() -> bool:
 
 
 def _kernels() -> ModuleType:
-    """Imported on first use, since triton is optional. Remote code takes them from the package."""
-    return import_module("transformers_xl.modeling.attention.kernels")
+    """Imported on first use, since triton is optional."""
+    return import_module("transformers_xl.modeling.fast.triton_kernels")
 
 
 @cache
@@ -106,20 +115,20 @@ class Launch(NamedTuple):
     tiles: tuple[Tile, ...]
 
     @classmethod
-    def plan(cls, queries: Tensor, keys: Keys, mask: Mask, dropout: float) -> "Launch | None":
+    def plan(cls, queries: Tensor, position_keys: Tensor, mask: Mask, dropout: float) -> "Launch | None":
         batch, heads, query_len, head_width = queries.shape
         width = max(MIN_WIDTH, 1 << (head_width - 1).bit_length())
         tiles = choose_tiles(width * queries.element_size(), shared_memory(queries.device))
         if tiles is None:
             return None
-        if "kernels" not in mask.memo:
-            mask.memo["kernels"] = _mask_arguments(mask, batch)
-        masks, features = mask.memo["kernels"]
+        if "kernels" not in mask.shared:
+            mask.shared["kernels"] = _mask_arguments(mask, batch)
+        masks, features = mask.shared["kernels"]
         seed = torch.randint(2**62, (1,), device=queries.device) if dropout else masks[-1]
         flags = sum(on << bit for bit, on in enumerate((*features, dropout > 0)))
-        directions, _, distance_len, _ = keys.positions.shape
-        farthest = mask.key_len if mask.reach is None else mask.reach
-        sizes = heads, query_len, mask.key_len, distance_len, keys.far, batch // directions, farthest
+        directions, _, distance_len, _ = position_keys.shape
+        farthest = mask.key_len if mask.window is None else mask.window
+        sizes = heads, query_len, mask.key_len, distance_len, mask.distance_range[0], batch // directions, farthest
         return cls((*masks, seed), sizes, dropout, {"FLAGS": flags, "D": head_width, "WIDTH": width}, tiles)
 
     def run(self, kernel: int, tiled: Tensor, inputs: tuple[Tensor, ...], *others: object) -> None:
@@ -133,15 +142,15 @@ class Launch(NamedTuple):
 
 def _mask_arguments(mask: Mask, batch: int) -> tuple[tuple[Tensor, ...], tuple[bool, ...]]:
     """The kernels' masks, with a stand-in for each that is unset, and their flags up to that of dropout."""
-    reach = mask.query_reach
-    if reach is None and mask.reach is not None:
-        reach = torch.full((batch, mask.segment_len + 1), mask.reach, device=mask.device)
-    given = (mask.key_mask, mask.perm_mask, mask.segments, reach)
+    windows = mask.query_windows
+    if windows is None and mask.window is not None:
+        windows = torch.full((batch, mask.segment_len + 1), mask.window, device=mask.device)
+    given = (mask.key_mask, mask.perm_mask, mask.segment_ids, windows)
     tensors = tuple(
         torch.empty(1, dtype=dtype, device=mask.device) if part is None else part.to(dtype).contiguous()
         for part, dtype in zip(given, (torch.int8, torch.int8, torch.int32, torch.int32), strict=True)
     )
-    return tensors, (mask.causal, *(part is not None for part in (reach, *given[:3])), mask.sees_self)
+    return tensors, (mask.causal, *(part is not None for part in (windows, *given[:3])), mask.sees_self)
 
 
 class _FusedAttention(torch.autograd.Function):

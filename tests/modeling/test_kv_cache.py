@@ -4,16 +4,18 @@ import copy
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
-from helpers import close, padded, randomise, rows_projected, tiny, tokens
+from helpers import close, dense_flops, layers_of, padded, randomise, rows_projected, tiny, tokens
 from peft import LoraConfig, get_peft_model
 from test_memory import model  # noqa: F401
 from torch.distributed.utils import _apply_to_tensors
 from torch.nn.utils import prune
 
 import transformers_xl as xl
+from transformers_xl.modeling.xlnet.projections import use_linear_layers
 
 # ruff: noqa: F811
 
@@ -23,13 +25,19 @@ def filled(model, **options):
 
 
 def check_next_call(model, mems, **options):
-    ids = tokens(len(mems[0][0]), 3)
-    with torch.enable_grad():
-        uncached = model(ids, mems=mems, **options)[0].detach()
-    close(model(ids, mems=mems, **options)[0], uncached)
+    for ids in (tokens(2, 1), tokens(2, 3)):
+        with torch.enable_grad():
+            uncached = model(ids, mems=mems, **options)[0].detach()
+        close(model(ids, mems=mems, **options)[0], uncached)
+
+
+def weights(model, *names):
+    return [weight for name, weight in model.named_parameters() if name.removesuffix(".weight").endswith(names)]
 
 
 def projections(model, *names):
+    for layer in layers_of(model) if model.config.model_type == "xlnet" else ():
+        use_linear_layers(layer.rel_attn)
     return [module for name, module in model.named_modules() if name.rpartition(".")[2] in names]
 
 
@@ -48,8 +56,8 @@ CHANGES = {
     "fused optimizer": lambda model: optimizer_step(model, fused=True),
     "load_state_dict": lambda model: model.load_state_dict(randomise(copy.deepcopy(model), 1).state_dict()),
     "data": lambda model: [parameter.data.mul_(1.5) for parameter in model.parameters()],
-    "last rows": lambda model: [m.weight.data[-2:].zero_() for m in projections(model, "v", "qkv_net")],
-    "one weight": lambda model: projections(model, "r", "r_net")[0].weight.data[3, 17].add_(1),
+    "last rows": lambda model: [weight.data[-2:].zero_() for weight in weights(model, ".v", "qkv_net")],
+    "one weight": lambda model: weights(model, ".r", "r_net")[0].data.view(-1)[89].add_(1),
     "norm": lambda model: [m.bias.data.add_(0.5) for m in projections(model, "layer_norm")],
     "prune": lambda model: [prune.l1_unstructured(m, "weight", 0.4) for m in projections(model, "k", "qkv_net")],
     "hook on keys": hook("k", "qkv_net"),
@@ -70,7 +78,7 @@ def test_the_cache_follows_the_model(model, change):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_new_text_follows_the_model(model, change):
-    ids = tokens(2, 5)
+    ids = tokens(1, 260)
     model(ids)
     CHANGES[change](model)
     with torch.enable_grad():
@@ -78,12 +86,12 @@ def test_a_new_text_follows_the_model(model, change):
     close(model(ids)[0], uncached)
 
 
-def test_texts_share_their_position_keys_for_as_long_as_the_model_lives(model):
+def test_texts_share_their_position_keys_without_keeping_the_model_alive(model):
     model = copy.deepcopy(model)
-    first, second = (model(tokens(2, 5)).mems._layers[0].position_keys for _ in range(2))
-    assert first is second
-    kept = weakref.ref(first)
-    del model, first, second
+    first, second = (dense_flops(partial(model, tokens(1, 260))) for _ in range(2))
+    assert second < 0.9 * first
+    kept = weakref.ref(model)
+    del model
     gc.collect()
     assert kept() is None
 
@@ -125,13 +133,13 @@ def test_layers_that_are_compiled_alone_follow_the_model(cls):
     model = tiny(cls, n_layer=1)
     mems, ids = filled(model), tokens(2, 3)
     expected = randomise(model, 1)(ids, mems=list(mems))
-    (getattr(model, "layer", None) or model.layers)[0].compile(backend="eager", fullgraph=True)
+    layers_of(model)[0].compile(backend="eager", fullgraph=True)
     actual = model(ids, mems=mems)
     close((actual[0], list(actual.mems)), (expected[0], list(expected.mems)))
 
 
 def test_a_layer_s_arguments_survive_the_walk_of_fsdp_s_mixed_precision(model):
-    for layer in getattr(model, "layer", None) or model.layers:
+    for layer in layers_of(model):
         layer.register_forward_pre_hook(lambda _, inputs: _apply_to_tensors(lambda tensor: tensor, inputs))
     check_next_call(model, filled(model))
 
@@ -157,33 +165,50 @@ def test_a_call_leaves_nothing_in_the_model(model):
     assert len(pickle.dumps(model)) == before
 
 
-def saved_and_loaded(mems, path):
-    mems.save(path)
-    return xl.Memory.load(path)
-
-
 @pytest.mark.parametrize(
     "use",
     [
-        lambda mems, path: mems,
-        lambda mems, path: mems.select_rows([1, 1, 0]),
-        lambda mems, path: mems.reset_rows([1]),
-        lambda mems, path: xl.Memory.cat([mems, None, mems.select_rows([0])]),
-        saved_and_loaded,
+        lambda mems: mems,
+        lambda mems: mems.select_rows([1, 0]),
+        lambda mems: mems.reset_rows([1]),
+        lambda mems: xl.Memory.cat([None, mems.select_rows([0])]),
     ],
 )
-def test_only_the_new_tokens_are_projected(model, use, tmp_path):
+def test_only_the_new_tokens_are_projected(model, use):
     with torch.inference_mode():
-        mems = use(model(**padded([tokens(9), tokens(4)], "right")).mems, tmp_path / "mems")
-    batch = len(mems[0][0])
+        mems = use(model(**padded([tokens(9), tokens(4)], "right"), mems=filled(model)).mems)
+    step = partial(model, tokens(2, 3), mems=mems)
+    step()
+    length = len(mems[0])  # Reading a state keeps the KV cache.
+    cached, uncached = dense_flops(step), dense_flops(partial(step, mems=copy.deepcopy(mems)))
+    flops_per_state = 2 * sum(weight.numel() for weight in weights(model, ".k", ".v", "qkv_net"))
+    flops_per_state *= 1 if model.config.model_type == "xlnet" else 2 / 3
+    assert uncached - cached >= 2 * (length - 1) * flops_per_state  # One state may stand for the zeros.
+
+
+def test_a_hook_sees_only_the_user_s_data(model):
+    mems = filled(model)
     with rows_projected(model) as rows:
-        model(tokens(batch, 2), mems=model(tokens(batch, 3), mems=mems).mems)
-    assert [count for count in rows if count > 1] == [3, 2]  # One row is the probe, or a zero state.
+        model(tokens(2, 3), mems=mems)
+    assert rows == [len(mems[0]) + 3]
 
 
 @pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
-def test_generate_probes_once(cls):
-    model = tiny(cls, eos_token_id=None, zero_init_mems=False)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_generate_keeps_a_kv_cache_beside_a_hook(cls, attention):
+    model, ids = tiny(cls, eos_token_id=None, zero_init_mems=False, attn_implementation=attention), tokens(1, 5)
+    expected = model.generate(ids, max_new_tokens=4, num_beams=2)
     with rows_projected(model) as rows:
-        model.generate(tokens(1, 5), max_new_tokens=4, num_beams=2)
-    assert rows == [1, 5, 1, 1, 1]
+        assert torch.equal(model.generate(ids, max_new_tokens=4, num_beams=2), expected)
+    assert rows == [5, 1, 1, 1]
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel])
+def test_generate_keeps_a_kv_cache_with_an_unmerged_adapter(cls):
+    model = get_peft_model(tiny(cls, eos_token_id=None, mem_len=60), LoraConfig(init_lora_weights=False)).eval()
+    run = partial(model.generate, tokens(1, 40), max_new_tokens=20, return_dict_in_generate=True, output_logits=True)
+    assert dense_flops(run) < 0.25 * dense_flops(partial(run, use_cache=False))
+    output = run()
+    close(output.logits, run(use_cache=False).logits)
+    with model.disable_adapter(), torch.no_grad():
+        close(*(model(output.sequences[:, -1:], mems=m).logits for m in (output.mems, copy.deepcopy(output.mems))))

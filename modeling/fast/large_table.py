@@ -1,7 +1,7 @@
 """An embedding whose gradient is added into that of the softmax which shares its weights.
 
 A step uses a few hundred of WikiText-103's 267,735 rows. PyTorch would still fill a second 440 MB gradient for them,
-and a CPU is slow to get that many fresh pages.
+and allocating that much memory is slow on a CPU.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..tracing import is_tracing
+from ..checks import is_tracing
 
 MIN_WEIGHTS = 2**24
 """A smaller table is a plain `nn.Embedding`."""

@@ -7,8 +7,8 @@ relative shift rotates each of its rows. The backward pass recomputes each tile.
 All kernels take the same groups of arguments:
     inputs: content queries, position queries [B, H, Q, D] (biased and scaled), segment steps [B, H, Q], keys,
         values [B, H, K, D], position keys [G, H, R, D]
-    masks: key mask [B, K], permutation mask [B, Q, Q], segment ids [B, K], reach [B, Q + 1], dropout seed [1]
-    sizes: H, Q, K, R, the distance of the first position key, rows per direction, the longest reach
+    masks: key mask [B, K], permutation mask [B, Q, Q], segment ids [B, K], windows [B, Q + 1], dropout seed [1]
+    sizes: H, Q, K, R, the distance of the first position key, rows per direction, the largest window
 """
 
 # mypy: ignore-errors
@@ -135,8 +135,8 @@ def _key_range(masks, sizes, head, first_query, FLAGS: tl.constexpr, BLOCK: tl.c
     if WINDOW & FLAGS:
         down = tl.arange(0, BLOCK)
         entries = masks[3] + head // sizes[0] * (sizes[1] + 1) + first_query + down
-        reach = tl.load(entries, mask=first_query + down < sizes[1], other=0)
-        start = tl.maximum(tl.min(slot + down - reach, 0), 0) // BLOCK * BLOCK
+        windows = tl.load(entries, mask=first_query + down < sizes[1], other=0)
+        start = tl.maximum(tl.min(slot + down - windows, 0), 0) // BLOCK * BLOCK
     if CAUSAL & FLAGS:
         stop = tl.minimum(stop, slot + BLOCK)
     return start, stop

@@ -1,0 +1,118 @@
+"""Faster forms of a matmul and of dropout for CPUs. Each function falls back to the plain PyTorch call."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..checks import is_tracing
+from .layer_kinds import is_bare
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_IS_AMD = "AMD" in str(getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name"))
+# PyTorch multiplies float32 matrices with MKL, which leaves an AMD processor's AVX-512 units idle and reads its
+# memory slowly. oneDNN does neither. With AVX2 alone it loses on the transposed matmuls of the backward pass.
+ONEDNN_FORWARD = _HAS_ONEDNN and _IS_AMD
+ONEDNN_BACKWARD = ONEDNN_FORWARD and torch.backends.cpu.get_cpu_capability() == "AVX512"
+LARGE_WEIGHT = 2**17
+"""Below this many weights, the overhead of a special matmul is larger than its gain."""
+DROPOUT_LEVELS = 2**16
+
+
+def linear_in_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    """Cut a layer's outputs into parts of the given sizes, and compute each part from its own inputs."""
+    if type(layer) is not nn.Linear or layer.bias is None or not is_bare(layer):
+        return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
+    if torch.is_grad_enabled() and all(_is_large_float32_matmul(rows, layer.weight) for rows in inputs):
+        return list(_LinearParts.apply(sizes, layer.weight, layer.bias, *inputs))
+    # One split joins the parts' gradients once, where each slice would fill a gradient of the whole size.
+    return list(map(linear, inputs, layer.weight.split(sizes), layer.bias.split(sizes)))
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, through the faster matrix library."""
+    suits_onednn = ONEDNN_FORWARD and _is_large_float32_matmul(inputs, weight) and torch.backends.mkldnn.enabled
+    if not (suits_onednn and inputs.numel()):  # oneDNN refuses an empty matrix.
+        return F.linear(inputs, weight, bias)
+    if torch.is_grad_enabled():
+        return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))
+    return _onednn_linear(inputs, weight, bias)
+
+
+def drop(inputs: Tensor, probability: float) -> Tensor:
+    """Dropout. A CPU spends most of `F.dropout` drawing one number per element, so this cuts each draw in four."""
+    dropped = round(probability * DROPOUT_LEVELS)
+    if is_tracing() or not 0 < dropped < DROPOUT_LEVELS or not _is_plain_cpu_tensor(inputs):
+        return F.dropout(inputs, probability) if probability else inputs
+    draws = torch.empty(-(-inputs.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    levels = draws.view(torch.int16)[: inputs.numel()].view(inputs.shape)
+    # Clamping to two neighbouring levels compares without a boolean tensor, whose kernels are not vectorised.
+    last_dropped = dropped - DROPOUT_LEVELS // 2 - 1
+    kept = levels.clamp_(last_dropped, last_dropped + 1).sub_(last_dropped).to(inputs.dtype)
+    return inputs * kept.mul_(DROPOUT_LEVELS / (DROPOUT_LEVELS - dropped))
+
+
+def _is_plain_cpu_tensor(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not torch._C._are_functorch_transforms_active()
+
+
+def _is_large_float32_matmul(inputs: Tensor, weight: Tensor) -> bool:
+    return (
+        not is_tracing()
+        and weight.numel() >= LARGE_WEIGHT
+        and _is_plain_cpu_tensor(inputs)
+        and _is_plain_cpu_tensor(weight)
+        and inputs.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # The public way in, Tensor.to_mkldnn(), copies the inputs and the outputs.
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return _onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        inputs, weight = ctx.saved_tensors
+        wants_inputs, wants_weight, wants_bias = ctx.needs_input_grad
+        rows, matmul = _rows(grad), linear if ONEDNN_BACKWARD else F.linear
+        return (
+            matmul(grad, weight.T) if wants_inputs else None,
+            matmul(rows.T, _rows(inputs).T) if wants_weight else None,
+            rows.sum(dim=0) if wants_bias else None,
+        )
+
+
+class _LinearParts(torch.autograd.Function):
+    """Writes each part's gradient straight into the whole: allocating a second one costs more than the matmul."""
+
+    @staticmethod
+    def forward(ctx: Any, sizes: list[int], weight: Tensor, bias: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.sizes = sizes
+        ctx.save_for_backward(weight, *inputs)
+        return tuple(map(linear, inputs, weight.split(sizes), bias.split(sizes)))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *inputs = ctx.saved_tensors
+        d_weight = None
+        if ctx.needs_input_grad[1]:
+            d_weight, start = torch.empty_like(weight), 0
+            for size, grad, rows in zip(ctx.sizes, grads, inputs, strict=True):
+                d_weight.narrow(0, start, size).addmm_(_rows(grad).T, _rows(rows), beta=0)
+                start += size
+        d_bias = torch.cat([_rows(grad).sum(dim=0) for grad in grads])
+        return None, d_weight, d_bias, *map(torch.matmul, grads, weight.split(ctx.sizes))
