@@ -1,15 +1,19 @@
-"""Every GPU check and timing in one run.
+"""Times us against stock XLNet on a CUDA GPU, in bfloat16. Run `pytest -m gpu` first.
 
-`--rehearse` runs the same steps at toy sizes on a CPU, in Triton's interpreter; its times mean nothing.
+The parts are in order of importance, and each stops taking new measurements after about three minutes. Each result is
+printed and appended to `--output` as soon as it exists. `--rehearse` runs the same code at toy sizes on a CPU.
 """
 
 import argparse
+import json
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 REHEARSAL = "--rehearse" in sys.argv
@@ -18,22 +22,20 @@ if REHEARSAL:
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
-from measuring import hardware, markdown  # noqa: E402
+from measuring import TokenClock, hardware  # noqa: E402
 
 import transformers_xl as xl  # noqa: E402
 from transformers_xl.modeling.fast.attention import ATTENTION_KERNELS  # noqa: E402
 from transformers_xl.modeling.fast.blocked_attention import blocked_attention  # noqa: E402
 
-# The default core chooses between two others. Here each of those is checked and timed alone.
-CORES = {"eager": ATTENTION_KERNELS["eager"], "blocked": blocked_attention, "triton": ATTENTION_KERNELS["triton"]}
-DEFAULT_CORE = ATTENTION_KERNELS["sdpa"]
-DEVICE = "cpu" if REHEARSAL else "cuda"
-HALF = torch.float32 if REHEARSAL else torch.bfloat16
-BASE = (
-    {"d_model": 32, "n_head": 2, "d_inner": 32, "n_layer": 1}
-    if REHEARSAL
-    else {"d_model": 768, "n_head": 12, "d_inner": 3072, "n_layer": 12}
-)
+DEVICE, ROUNDS = ("cpu", 1) if REHEARSAL else ("cuda", 7)
+SECONDS_PER_PART = 120
+"""A part starts no measurement after this, which leaves a minute for the last one."""
+BASE = {"d_model": 768, "n_head": 12, "d_inner": 3072, "n_layer": 12}
+TOY = {"d_model": 32, "d_embed": 32, "n_head": 2, "d_inner": 32, "n_layer": 1, "vocab_size": 1000} if REHEARSAL else {}
+SHAPES = [(2, 16)] if REHEARSAL else [(32, 128), (16, 512), (1, 4096)]
+KERNELS = {"default": ATTENTION_KERNELS["sdpa"], "blocked": blocked_attention, "triton": ATTENTION_KERNELS["triton"]}
+Results = Iterator[tuple[str, dict[str, float]]]
 
 
 def pair_inputs(batch: int, length: int) -> dict[str, Any]:
@@ -41,164 +43,137 @@ def pair_inputs(batch: int, length: int) -> dict[str, Any]:
     return {
         "input_ids": torch.randint(9, 1000, (batch, length), device=DEVICE),
         "token_type_ids": (positions >= length // 2).long(),
-        "attention_mask": (positions < length - 3 * torch.arange(batch, device=DEVICE)[:, None]).long(),
+        "attention_mask": (positions >= 3 * torch.arange(batch, device=DEVICE)[:, None]).long(),
+        "labels": torch.arange(batch, device=DEVICE) % 2,
     }
 
 
-def use_core(name: str) -> None:
-    ATTENTION_KERNELS["sdpa"] = CORES.get(name, DEFAULT_CORE)
-
-
-def check_cores() -> None:
-    """Both tuned cores against the naive one, in outputs and gradients, with every kind of mask.
-
-    Lengths that are multiples of 8 take other paths through PyTorch's kernels than odd ones.
-    """
-    small = {"vocab_size": 1000, "d_model": 128, "n_head": 2, "d_inner": 128, "n_layer": 1, "dropout": 0.0}
-    causal = small | {"d_embed": 128, "init_std": 0.1, "clamp_len": 50}
-    for length, mem_len in [(19, 7)] if REHEARSAL else [(203, 70), (128, 64)]:
-        inputs = pair_inputs(2, length) | {"mems": [torch.randn(mem_len, 2, 128, device=DEVICE)]}
-        order = {"perm_mask": torch.rand(2, length, length, device=DEVICE) < 0.5, "input_q": inputs["token_type_ids"]}
-        plain = {name: inputs[name] for name in ("input_ids", "mems")}
-        packed = plain | {"resets": torch.rand(2, length, device=DEVICE) < 0.05}
-        cases = {
-            "two streams": (xl.XLNetConfig(**small, bi_data=True, initializer_range=0.1), inputs | order),
-            "no mask": (xl.XLNetConfig(**small, initializer_range=0.1), plain),
-            "window": (xl.TransfoXLConfig(**causal, mem_len=mem_len), plain),
-            "resets": (xl.TransfoXLConfig(**causal, mem_len=mem_len, zero_init_mems=False), packed),
-            "resets to zeros": (xl.TransfoXLConfig(**causal, mem_len=mem_len), packed),
-        }
-        for name, (config, case) in cases.items():
-            check_case(f"{name}, {length} + {mem_len}", transformers.AutoModel.from_config(config).to(DEVICE), case)
-    use_core("default")
-
-
-def check_case(name: str, model: Any, inputs: dict[str, Any]) -> None:
-    results, weights = {}, torch.randn(*inputs["input_ids"].shape, model.config.d_model, device=DEVICE)
-    for core, dtype in [(core, dtype) for core in CORES for dtype in dict.fromkeys([torch.float32, HALF])]:
-        use_core(core)
-        model.zero_grad()
-        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
-            output = model.eval()(**inputs).last_hidden_state
-            with torch.no_grad():
-                cached = model(**inputs).last_hidden_state
-        (output * weights).sum().backward()
-        gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-        results[core, dtype] = output.detach().float(), cached.float(), gradients
-    for (core, dtype), result in results.items():
-        error = max(
-            float((a - b).norm() / b.norm()) for a, b in zip(result, results["eager", torch.float32], strict=True)
-        )
-        print(f"{name}, {core}, {dtype}: relative error of outputs and gradients {error:.0e}")
-        assert error < (1e-4 if dtype == torch.float32 else 5e-2)
-
-
-def generate(model: Any, prompt: dict[str, Any], tokens: int, **options: Any) -> Any:
-    return model.generate(
-        **prompt, max_new_tokens=tokens, do_sample=False, eos_token_id=None, pad_token_id=0, **options
-    )
-
-
-def check_decoding() -> None:
-    """The captured step against plain calls: with a full memory, one that fills, and one without a limit."""
-    small = {"vocab_size": 1000, "d_model": 128, "n_head": 2, "d_inner": 128, "n_layer": 2}
-    causal = small | {"d_embed": 128, "cutoffs": [100], "init_std": 0.1, "mem_len": 64}
-    configs = [xl.TransfoXLConfig(**causal, zero_init_mems=zeros) for zeros in (True, False)]
-    for config in (*configs, xl.XLNetConfig(**small, mem_len=None, initializer_range=0.1)):
-        model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
-        run = partial(generate, model, pair_inputs(2, 9), 4 if REHEARSAL else 300, return_dict_in_generate=True)
-        plain, captured = (run(output_logits=True, cache_implementation=kind) for kind in (None, "static"))
-        torch.testing.assert_close(captured.logits, plain.logits, atol=1e-4, rtol=0)
-        following = (
-            generate(model, {"input_ids": each.sequences[:, -1:]}, 3, mems=each.mems) for each in (plain, captured)
-        )
-        assert torch.equal(*following)
-    print("A captured step decodes as a plain one.")
-
-
-def medians(runs: dict[str, Callable[[], Any]], rounds: int = 7) -> dict[str, float]:
-    """Alternate the runs. The first round warms up, and one that runs out of memory is reported as NaN."""
+def milliseconds(runs: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """Medians of runs in alternation, after one warm-up each. A run that is out of memory gives NaN."""
     times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(2 if REHEARSAL else 1 + rounds):
+    for _ in range(1 + ROUNDS):
         for name, run in runs.items():
             started = time.perf_counter()
             try:
                 run()
-                if not REHEARSAL:
-                    torch.cuda.synchronize()
-                times[name].append(time.perf_counter() - started)
+                torch.get_device_module(DEVICE).synchronize()
+                times[name].append(1000 * (time.perf_counter() - started))
             except torch.OutOfMemoryError:
                 times[name].append(float("nan"))
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
-def step(model: Any, inputs: dict[str, Any], training: bool, core: str = "default") -> None:
-    use_core(core)
-    # Autocast, because stock XLNet does not run with bfloat16 weights.
-    with torch.set_grad_enabled(training), torch.autocast(DEVICE, HALF, enabled=not REHEARSAL):
-        output = model.train(training)(**inputs)
+def autocast() -> torch.autocast:
+    """Stock XLNet does not run with bfloat16 weights, and Triton's interpreter has no bfloat16."""
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=not REHEARSAL)
+
+
+def step(model: Any, inputs: dict[str, Any], training: bool, kernel: str = "default") -> None:
+    ATTENTION_KERNELS["sdpa"] = KERNELS[kernel]
+    with torch.set_grad_enabled(training), autocast():
+        loss = model.train(training)(**inputs).loss
     if training:
-        output[0].float().mean().backward()
+        loss.backward()
         model.zero_grad()
 
 
-def time_xlnet() -> None:
-    stock = transformers.XLNetModel(transformers.XLNetConfig(**BASE)).to(DEVICE)
-    ours, rows, names = xl.XLNetModel(xl.XLNetConfig(**BASE)).to(DEVICE), [], ("default", "blocked", "triton")
-    ours.load_state_dict(stock.state_dict())
-    for batch, length in [(2, 16)] if REHEARSAL else [(32, 128), (16, 512), (1, 4096)]:
-        for training in (False, True):
-            inputs = pair_inputs(batch, length)
-            runs = {core: partial(step, ours, inputs, training, core) for core in names}
-            times = medians(runs | {"stock": partial(step, stock, inputs, training)})
-            work = f"{batch} x {length}, {'forward and backward' if training else 'inference'}"
-            ratios = [f"{times['stock'] / times[core]:.1f}x" for core in names]
-            rows.append([work, f"{1000 * times['stock']:.1f}", f"{1000 * times['default']:.1f}", *ratios])
-    print(markdown(["XLNet-base", "Stock, ms", "Ours, ms", "Ratio", "Blocked core alone", "Kernel alone"], rows))
+def xlnet(library: Any, name: str = "XLNetForSequenceClassification") -> Any:
+    return getattr(library, name)(library.XLNetConfig(**BASE | TOY, mem_len=None)).to(DEVICE)
 
 
-def time_transfo_xl() -> None:
-    """The model for which NVIDIA reports 60,000 tokens/s on an A100."""
+def classify(contestants: dict[str, tuple[Any, str]], shapes: list[tuple[int, int]]) -> Results:
+    for batch, length in shapes:
+        inputs = pair_inputs(batch, length)
+        for training in (True, False):
+            runs = {
+                name: partial(step, model, inputs, training, kernel) for name, (model, kernel) in contestants.items()
+            }
+            yield f"{batch} x {length}, {'forward and backward' if training else 'inference'}", milliseconds(runs)
+
+
+def against_stock() -> Results:
+    yield from classify({"ours": (xlnet(xl), "default"), "stock": (xlnet(transformers), "default")}, SHAPES)
+
+
+def generation() -> Results:
+    prompt = pair_inputs(1, 8 if REHEARSAL else 512)["input_ids"]
+
+    def per_token(model: Any, **options: object) -> float:
+        clock = TokenClock()
+        options |= {
+            "max_new_tokens": 4 if REHEARSAL else 100,
+            "do_sample": False,
+            "eos_token_id": -1,
+            "pad_token_id": 0,
+        }
+        with autocast():
+            model.eval().generate(prompt, logits_processor=transformers.LogitsProcessorList([clock]), **options)
+        return 1000 * statistics.median(later - earlier for earlier, later in pairwise(clock.times))
+
+    def ours(model: Any) -> dict[str, float]:
+        return {"ours": per_token(model), "CUDA graph": per_token(model, cache_implementation="static")}
+
+    stock = {"stock": per_token(xlnet(transformers, "XLNetLMHeadModel"))}
+    yield "XLNet-base after 512 tokens, per token", ours(xlnet(xl, "XLNetLMHeadModel")) | stock
+    with torch.device(DEVICE):
+        large = xl.TransfoXLLMHeadModel(xl.TransfoXLConfig(**TOY, mem_len=8 if REHEARSAL else 1600))
+    yield "Transformer-XL large, per token", ours(large)
+
+
+def kernels() -> Results:
+    model = xlnet(xl)
+    yield from classify({kernel: (model, kernel) for kernel in ("blocked", "triton")}, SHAPES)
+
+
+def against_compiled(shape: tuple[int, int]) -> Results:
+    """Layer by layer, which compiles once for all of them."""
+    stock = xlnet(transformers)
+    for layer in stock.transformer.layer:
+        layer.compile(backend="eager" if REHEARSAL else "inductor", dynamic=False)
+    yield from classify({"ours": (xlnet(xl), "default"), "stock, compiled": (stock, "default")}, [shape])
+
+
+def transfo_xl() -> Results:
     sizes = {"d_model": 512, "d_embed": 512, "n_head": 8, "d_inner": 2048, "n_layer": 16, "mem_len": 192, "div_val": 1}
     batch, length = (2, 8) if REHEARSAL else (64, 192)
-    sizes |= BASE | {"d_embed": BASE["d_model"], "vocab_size": 1000} if REHEARSAL else {}
     with torch.device(DEVICE):
-        model = xl.TransfoXLLMHeadModel(xl.TransfoXLConfig(**sizes, same_length=False))
+        model = xl.TransfoXLLMHeadModel(xl.TransfoXLConfig(**sizes | TOY, same_length=False))
     ids = (model.config.vocab_size ** torch.rand(batch, length, device=DEVICE)).long() - 1
     inputs = {"input_ids": ids, "labels": ids, "mems": model.init_mems(batch)}
-    for core, seconds in medians(
-        {core: partial(step, model, inputs, True, core) for core in ("blocked", "triton")}
-    ).items():
-        print(f"Transformer-XL base, forward and backward, {core}: {ids.numel() / seconds:,.0f} tokens/s")
-    use_core("default")
+    runs = {kernel: partial(step, model, inputs, True, kernel) for kernel in ("blocked", "triton")}
+    yield f"Transformer-XL base, {batch} x {length}, forward and backward", milliseconds(runs)
 
 
-def time_decoding() -> None:
-    """Whole calls of `generate`, so the prompt and the capture are part of the time."""
-    tokens, rows = 2 if REHEARSAL else 200, []
-    small = BASE | {"d_embed": BASE["d_model"], "vocab_size": 1000, "mem_len": 8} if REHEARSAL else {}
-    cases = {
-        "Transformer-XL large, memory 1,600": (xl.TransfoXLConfig(**small), 8),
-        "XLNet-base after 512 tokens": (xl.XLNetConfig(**BASE, mem_len=None), 8 if REHEARSAL else 512),
-    }
-    for name, (config, length) in cases.items():
-        with torch.device(DEVICE):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=HALF).eval()
-        run = partial(generate, model, {"input_ids": pair_inputs(1, length)["input_ids"]}, tokens)
-        times = medians({"plain": run, "captured": partial(run, cache_implementation="static")}, rounds=2)
-        rows.append([name, *(f"{1000 * seconds / tokens:.1f}" for seconds in times.values())])
-    print(markdown(["Generation", "Plain, ms a token", "Captured"], rows))
+PARTS: dict[str, Callable[[], Results]] = {
+    "stock": against_stock,
+    "generation": generation,
+    "kernels": kernels,
+    **{f"compiled-{shape[1]}": partial(against_compiled, shape) for shape in SHAPES},
+    "transfo-xl": transfo_xl,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    parser.add_argument("--output", type=Path, default=Path("gpu-results.jsonl"))
+    parser.add_argument("--rehearse", action="store_true")
+    arguments = parser.parse_args()
+    if not (REHEARSAL or torch.cuda.is_available()):
+        parser.error("there is no CUDA device")
+    setting = {"hardware": hardware(), "torch": torch.__version__, "transformers": transformers.__version__}
+    for part in arguments.parts:
+        torch.manual_seed(0)
+        ATTENTION_KERNELS["sdpa"], deadline = KERNELS["default"], time.monotonic() + SECONDS_PER_PART
+        for work, times in PARTS[part]():
+            line = json.dumps({"part": part, "work": work, "milliseconds": times, **setting})
+            print(line, flush=True)
+            with arguments.output.open("a", encoding="utf-8") as file:
+                print(line, file=file)
+            if time.monotonic() > deadline:
+                print(f"{part}: out of time. Any further measurements of this part were skipped.", file=sys.stderr)
+                break
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (check_cores, check_decoding, time_xlnet, time_transfo_xl, time_decoding)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--rehearse", action="store_true")
-    chosen = parser.parse_args().parts
-    if not (REHEARSAL or torch.cuda.is_available()):
-        parser.error("there is no CUDA device")
-    print(hardware(), "torch", torch.__version__, "transformers", transformers.__version__)
-    for name in chosen:
-        torch.manual_seed(0)
-        parts[name]()
+    main()

@@ -1,16 +1,24 @@
-"""Checks of what callers pass to `forward`, and of whether Python may look at a tensor's values at all."""
+"""Checks of what callers pass to `forward`, and the one way in which Python reads a tensor's values there."""
 
+import threading
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from transformers import PreTrainedConfig
 
 IGNORE_INDEX = -100
+_NUMPY_DTYPES: dict[torch.dtype, type] = {torch.bool: np.bool_, torch.int32: np.int32, torch.int64: np.int64}
+_UNREAD = threading.local()
+"""For each device, this thread's `HostCopy`s that are not yet fetched."""
 
 
 def is_tracing() -> bool:
-    """Whether `torch.compile`, an exporter or a CUDA graph records this call. Then nothing may depend on values."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    """Whether `torch.compile`, an exporter, `torch.func` or a CUDA graph handles this call. Then it must stay plain."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():  # type: ignore[attr-defined]
         return True
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
@@ -20,9 +28,34 @@ def has_values(tensor: Tensor) -> bool:
     return not (is_tracing() or tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
-def is_surely(condition: Tensor) -> bool:
-    """Whether all entries are known to be true."""
-    return has_values(condition) and bool(condition.all())
+class HostCopy:
+    """A small tensor whose values Python will need.
+
+    Reading values from a GPU makes the host wait for it. So a call first creates all its copies, and the first `read`
+    fetches them in one transfer.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._values: NDArray[Any] | None = None
+        # `generate` marks the tokens that it chose itself, which need no check.
+        self._is_unread = has_values(tensor) and "is_generated" not in vars(tensor)
+        if self._is_unread:
+            vars(_UNREAD).setdefault(str(tensor.device), []).append(self)
+
+    def read(self) -> NDArray[Any] | None:
+        """The values, or None if they may not be read. A tensor of floats comes as its raw bytes."""
+        if self._is_unread:
+            copies, parts = vars(_UNREAD).pop(str(self.tensor.device), []), []
+            copies += [] if self in copies else [self]  # Another thread may have created this one.
+            for copy in copies:
+                dense = copy.tensor.detach().contiguous()
+                parts.append(dense.as_strided([dense.numel()], [1]).view(torch.uint8))
+            unused = torch.cat(parts).cpu().numpy()
+            for copy, part in zip(copies, parts, strict=True):
+                raw, unused, dtype = unused[: len(part)], unused[len(part) :], _NUMPY_DTYPES.get(copy.tensor.dtype)
+                copy._values, copy._is_unread = raw.view(dtype).reshape(copy.tensor.shape) if dtype else raw, False
+        return self._values
 
 
 def size(tensor: Tensor, dim: int) -> int:
@@ -47,25 +80,19 @@ def check_tokens(input_ids: Tensor | None, inputs_embeds: Tensor | None, config:
         )
     if tokens.numel() == 0:
         raise ValueError(f"{name} is empty (shape {list(tokens.shape)}). The model needs at least one token.")
-    if input_ids is not None:
-        check_ids("input_ids", input_ids, config.vocab_size, f"the vocabulary has {config.vocab_size} tokens")
+    if input_ids is not None and input_ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"input_ids must hold integers (torch.long), not {input_ids.dtype}.")
     return size(tokens, 0), size(tokens, 1)
 
 
-def check_ids(name: str, ids: Tensor, count: int, reason: str, ignored: int | None = None) -> None:
+def check_ids(name: str, ids: HostCopy, count: int, reason: str, ignored: int | None = None) -> None:
     """Require integers from 0 to `count` - 1, apart from `ignored`."""
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must hold integers (torch.long), not {ids.dtype}.")
-    if not has_values(ids) or not ids.numel():
-        return
-    lowest, highest = ids.aminmax()
-    if int(lowest) >= 0 and int(highest) < count:
-        return
-    wrong = (ids < 0) | (ids >= count)
-    if ignored is not None:
-        wrong &= ids != ignored
-    if wrong.any():
-        raise ValueError(f"{name} holds {ids[wrong][0].item()}, which is out of range: {reason} (0 to {count - 1}).")
+    if ids.tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must hold integers (torch.long), not {ids.tensor.dtype}.")
+    if (values := ids.read()) is not None:
+        wrong = values[((values < 0) | (values >= count)) & (values != ignored)]
+        if wrong.size:
+            raise ValueError(f"{name} holds {wrong[0]}, which is out of range: {reason} (0 to {count - 1}).")
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int) -> Tensor:
@@ -74,20 +101,11 @@ def check_shape(name: str, tensor: Tensor, *shape: int) -> Tensor:
     return tensor
 
 
-def check_unset(**arguments: object) -> None:
-    """Refuse a value for arguments that other libraries pass to every model, and that mean nothing to this one."""
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"This model has no use for {name}: leave it out, or pass None.")
-
-
-def check_resets(resets: Tensor | None, hidden: Tensor) -> Tensor | None:
+def check_resets(resets: Tensor, hidden: Tensor) -> HostCopy:
     """[B, T] booleans beside the embedded input [B, T, C], from flags of any dtype."""
-    if resets is None:
-        return None
     if not isinstance(resets, Tensor):
         raise TypeError(f"resets must be a tensor of booleans [batch, length], not a {type(resets).__name__}.")
-    return check_shape("resets", resets, *hidden.shape[:2]).to(hidden.device, torch.bool)
+    return HostCopy(check_shape("resets", resets, *hidden.shape[:2]).to(hidden.device, torch.bool))
 
 
 def padding_mask(attention_mask: Tensor | None, input_mask: Tensor | None, batch: int, length: int) -> Tensor | None:

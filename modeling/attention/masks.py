@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..checks import is_surely, size
+from ..checks import HostCopy, size
 
 ALL = slice(None)
 
@@ -31,6 +33,8 @@ class Mask:
     """[B, T + 1] a smaller window for each position, and for the position after the segment."""
     key_mask: Tensor | None = None
     """[B, K] false at padding."""
+    host_key_mask: NDArray[np.bool_] | None = None
+    """Its values, if Python may know them. They only serve to skip needless work."""
     position_ids: Tensor | None = None
     """[B, K + 1] the number of tokens before each slot. It is set when padding must not count as distance."""
     segment_ids: Tensor | None = None
@@ -55,7 +59,12 @@ class Mask:
 
     @classmethod
     def of_padding(
-        cls, hidden: Tensor, attention_mask: Tensor | None, memory_len: int, memory_mask: Tensor | None
+        cls,
+        hidden: Tensor,
+        attention_mask: Tensor | None,
+        memory_len: int,
+        memory_mask: Tensor | None,
+        host_memory_mask: NDArray[np.bool_] | None,
     ) -> "Mask":
         """The mask that hides only the padding of a segment [B, T, C] and of its memory."""
         batch, length = hidden.shape[0], size(hidden, 1)
@@ -66,15 +75,23 @@ class Mask:
             for part, count in ((memory_mask, memory_len), (attention_mask, length))
         ]
         key_mask = torch.cat(parts, dim=1)
-        return cls(memory_len, length, hidden.device, key_mask=None if is_surely(key_mask) else key_mask)
+        on_host: NDArray[np.bool_] | None
+        if attention_mask is None and host_memory_mask is not None:
+            on_host = np.concatenate([host_memory_mask, np.ones((batch, length), dtype=bool)], axis=1)
+        else:
+            on_host = HostCopy(key_mask).read()
+        if on_host is not None and on_host.all():
+            return cls(memory_len, length, hidden.device)
+        return cls(memory_len, length, hidden.device, key_mask=key_mask, host_key_mask=on_host)
 
-    def skipping_padding(self, rows: Tensor | None = None) -> "Mask":
-        """Do not count padding as distance, in all rows or in those where `rows` [B] is true."""
+    def skipping_padding(self, only_after_memory: bool = False) -> "Mask":
+        """Do not count padding as distance, in all rows or only in those that have a memory."""
         assert self.key_mask is not None
-        runs_of_tokens = (self.key_mask[:, 1:] & ~self.key_mask[:, :-1]).sum(dim=1) + self.key_mask[:, 0]
-        if is_surely(runs_of_tokens <= 1):  # No padding lies between two tokens.
-            return self
-        counted = self.key_mask if rows is None else self.key_mask | ~rows[:, None]
+        known, counted = self.host_key_mask, self.key_mask
+        if known is not None and ((known[:, 1:] > known[:, :-1]).sum(axis=1) + known[:, 0] <= 1).all():
+            return self  # No padding lies between two tokens.
+        if only_after_memory:
+            counted = counted | ~counted[:, : self.memory_len].any(dim=1, keepdim=True)
         return replace(self, position_ids=F.pad(counted.long().cumsum(dim=1), (1, 0)))
 
     def within_memory_length(self) -> "Mask":
@@ -89,7 +106,7 @@ class Mask:
         if targets is None:
             return replace(self, sees_self=sees_self)
         targets = targets.to(self.device)
-        target_mask = None if sees_self or is_surely(targets >= 0) else targets >= 0
+        target_mask = None if sees_self else targets >= 0
         return replace(self, targets=targets.clamp(min=0), target_mask=target_mask, sees_self=sees_self)
 
     def on(self, device: torch.device) -> "Mask":

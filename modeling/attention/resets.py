@@ -2,26 +2,28 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
-from torch import Tensor
 from torch.nn import functional as F
 
-from ..checks import is_surely
+from ..checks import HostCopy
 from .masks import Mask
 
 
-def with_resets(mask: Mask, resets: Tensor | None, zero_len: int, window_follows_memory: bool) -> Mask:
-    """Hide from each position everything before its latest reset. `resets` [B, T] is true at each new start.
+def with_resets(mask: Mask, flags: HostCopy | None, zero_len: int, window_follows_memory: bool) -> Mask:
+    """Hide from each position everything before its latest reset. `flags` [B, T] is true at each new start.
 
     A model that starts from `zero_len` zero states sees those instead. It also sees them in a row whose memory is all
     padding, as `Memory.reset_rows` leaves it.
     """
     memory_len, length = mask.memory_len, mask.segment_len
-    if zero_len and memory_len and mask.key_mask is not None:
+    resets = None if flags is None or ((known := flags.read()) is not None and not known.any()) else flags.tensor
+    all_rows_remember = mask.host_key_mask is not None and mask.host_key_mask[:, :memory_len].any(axis=1).all()
+    if zero_len and memory_len and mask.key_mask is not None and not all_rows_remember:
         is_empty = ~mask.key_mask[:, :memory_len].any(dim=1, keepdim=True)
         at_start = is_empty & (torch.arange(length, device=mask.device) == 0)
         resets = at_start if resets is None else resets | at_start
-    if resets is None or is_surely(~resets):
+    if resets is None:
         return mask
 
     # One more position, because XLNet may predict the token after the segment.
@@ -55,6 +57,7 @@ def _with_slot_for_zeros(mask: Mask) -> Mask:
         mask,
         memory_len=mask.memory_len + 1,
         key_mask=F.pad(key_mask, (1, 0)),
+        host_key_mask=None if mask.host_key_mask is None else np.pad(mask.host_key_mask, ((0, 0), (1, 0))),
         after_reset=F.pad(mask.after_reset, (1, 0)),
         position_ids=None if mask.position_ids is None else F.pad(mask.position_ids, (1, 0)),
     )

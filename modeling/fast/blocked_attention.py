@@ -1,7 +1,7 @@
 """Attention in PyTorch for one block of queries at a time, so that its memory is linear in length."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,9 +50,9 @@ def blocked_attention(
     head_count, block_len = block_shape(queries, mask.key_len)
     recomputes = torch.is_grad_enabled() and mask.query_len * mask.key_len > MAX_STORED_SCORES
     attend = partial(checkpoint, _attend_block, use_reentrant=False) if recomputes else _attend_block
-    by_key = keys.contiguous(), values.contiguous(), position_keys.contiguous()
-    if block_len >= queries.shape[2] or keys.stride(2) == keys.shape[3]:  # Then no block would copy them again.
-        by_key = keys, values, position_keys
+    by_key = keys, values, position_keys
+    if queries.is_cpu and block_len < queries.shape[2] and keys.stride(2) != keys.shape[3]:
+        by_key = keys.contiguous(), values.contiguous(), position_keys.contiguous()  # Or each block would copy them.
     results = [
         attend(block, *by_key, biases, mask, index * block_len, head_count, dropout)
         for index, block in enumerate(queries.split(block_len, dim=2) if block_len < queries.shape[2] else [queries])
@@ -86,14 +86,17 @@ def segment_step(queries: Tensor, biases: Biases) -> Tensor:
     return (biased(queries, biases.segment) * difference).sum(dim=-1, keepdim=True, dtype=queries.dtype)
 
 
-def shift_to_keys(scores: Tensor, key_len: int) -> Tensor:
+def shift_to_keys(scores: Tensor, key_len: int, first_column: int = 0) -> Tensor:
     """The relative shift (Dai et al., appendix B): from scores by distance [B, H, Q, R] to scores by key [B, H, Q, K].
 
-    Column 0 must be the distance from the last query to the first key, and R must exceed K. Each query needs the
+    `first_column` must be the distance from the last query to the first key, and R must exceed K. Each query needs the
     same run of distances as the one before it, moved by one, so a view with shorter rows does it without a copy.
     A distance past the last column gives a wrong score, which only a causal mask hides.
     """
     query_len, distance_len = size(scores, -2), size(scores, -1)
+    if not is_tracing():  # One view in place of three, each of which would have its own backward pass.
+        strides, offset = (*scores.stride()[:2], scores.stride(2) - 1, 1), query_len - 1 + first_column
+        return scores.as_strided((*scores.shape[:3], key_len), strides, int(scores.storage_offset()) + offset)
     run = scores.flatten(-2).narrow(-1, query_len - 1, query_len * (distance_len - 1))
     return run.view(*scores.shape[:2], query_len, distance_len - 1).narrow(-1, 0, key_len)
 
@@ -135,60 +138,83 @@ def _attend(
     block: _Block,
     dropout: float,
 ) -> Tensor:
-    content_queries = biased(queries, biases.content)
+    scale = size(queries, -1) ** -0.5
     keys, values = _narrow(keys, *block.keys), _narrow(values, *block.keys)
-    shifted = _position_term(biased(queries, biases.position), position_keys, mask, block)
+    # One kernel adds all the biases. In the layout [B, Q, H, D], the matmuls below need no copy of the queries.
+    stacked, difference = (not is_tracing() and mask.shared.get(id(biases.content))) or _stack(biases, mask)
+    biased_queries = queries.transpose(1, 2) + stacked.to(queries)[:, None, None]
+    content_queries, position_queries, *segment_queries = biased_queries.unbind()
+    content_queries = content_queries.transpose(1, 2)
+    shifted = _position_term(position_queries, position_keys, mask, block, scale)
 
-    uses_sdpa = _prefers_sdpa(queries, dropout)
-    scores = shifted if uses_sdpa else (content_queries @ keys.transpose(-1, -2)).add_(shifted)
+    uses_sdpa = _prefers_sdpa(content_queries, keys, values, shifted, dropout)
+    scores = shifted if uses_sdpa else torch.add(shifted, content_queries @ keys.transpose(-1, -2), alpha=scale)
     # The shifted scores are a view. If it is edited, autograd copies its whole base. And it starts Q - 1 elements into
     # its storage, where CUDA's kernels need a multiple of 16 bytes.
     may_edit_view = queries.is_cpu and not (torch.is_grad_enabled() or is_tracing())
     if block.other_segment is not None:
+        step = _by_distance(segment_queries[0], difference.to(queries)[None, :, None], scale)
         add = Tensor.addcmul_ if may_edit_view or not (uses_sdpa or is_tracing()) else Tensor.addcmul
-        scores = add(scores, segment_step(queries, biases), block.other_segment)
+        scores = add(scores, step, block.other_segment)
     if block.penalty is not None:
         in_place = may_edit_view or not (scores is shifted or is_tracing())
         scores = scores.add_(block.penalty) if in_place else scores + block.penalty
     if scores is shifted and not may_edit_view:
-        scores = scores.clone(memory_format=torch.contiguous_format)
+        scores = scores.clone()
 
     if uses_sdpa:
-        result = F.scaled_dot_product_attention(content_queries, keys, values, scores, dropout, scale=1.0)
+        result = F.scaled_dot_product_attention(content_queries, keys, values, scores, dropout, scale=scale)
     else:
         result = drop(scores.softmax(dim=-1), dropout) @ values
     return (result if block.has_visible_key is None else result * block.has_visible_key).transpose(1, 2)
 
 
-def _prefers_sdpa(queries: Tensor, dropout: float) -> bool:
-    """Whether PyTorch's attention kernel is faster than two matmuls and a softmax."""
-    if not queries.is_cpu:
-        return True
+def _stack(biases: Biases, mask: Mask) -> tuple[Tensor, Any]:
+    """The query biases [2 or 3, H, D] that `mask` needs, and the difference [H, D] between the two segment keys."""
+    if mask.segment_ids is None or biases.segment is None or biases.segment_keys is None:
+        return torch.stack([biases.content, biases.position]), None
+    same, other = biases.segment_keys.unbind()
+    return torch.stack([biases.content, biases.position, biases.segment]), other - same
+
+
+def _prefers_sdpa(queries: Tensor, keys: Tensor, values: Tensor, scores: Tensor, dropout: float) -> bool:
+    """Whether PyTorch's attention kernel works here, and is faster than two matmuls and a softmax."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined]  # It checks its graph against one without gradients.
         return False
-    # On a CPU the kernel has no gradient for its mask, and its fallback has slow dropout.
-    return not (dropout or torch.is_grad_enabled())
+    if queries.device.type in ("cpu", "mps"):  # These kernels have neither dropout nor a gradient for their mask.
+        return not (dropout or torch.is_grad_enabled())
+    # With frozen projections, a kernel takes the call for inference.
+    return queries.requires_grad or keys.requires_grad or values.requires_grad or not (dropout or scores.requires_grad)
 
 
-def _position_term(queries: Tensor, position_keys: Tensor, mask: Mask, block: _Block) -> Tensor:
-    """The position term [B, H, Q, K] of a block, from only the distances that it needs."""
+def _position_term(queries: Tensor, position_keys: Tensor, mask: Mask, block: _Block, scale: float) -> Tensor:
+    """The position term [B, H, Q, K] of a block of queries [B, Q, H, D], from only the distances that it needs."""
     if block.columns is not None:
-        by_distance = _by_distance(queries, position_keys)
-        term = by_distance.gather(-1, block.columns.expand(*queries.shape[:2], -1, -1))
+        by_distance = _by_distance(queries, position_keys, scale)
+        term = by_distance.gather(-1, block.columns.expand(*by_distance.shape[:2], -1, -1))
         if mask.zero_windows is None:
             return term
         return torch.cat([zero_states_term(by_distance, mask, slice(*block.queries)), term[..., 1:]], dim=-1)
     (query_start, query_stop), (key_start, key_stop) = block.queries, block.keys
     key_len, query_len = key_stop - key_start, query_stop - query_start
-    first = mask.distance_range[0] - (mask.memory_len + query_stop - 1 - key_start)
-    needed = position_keys.narrow(2, first, key_len + (1 if mask.causal else query_len))
-    return shift_to_keys(_by_distance(queries, needed), key_len)
+    first, count = (
+        mask.distance_range[0] - (mask.memory_len + query_stop - 1 - key_start),
+        key_len + (1 if mask.causal else query_len),
+    )
+    if not is_tracing() and first == 1 and count + 1 == position_keys.shape[2]:
+        # One needless distance is cheaper than the backward pass of a slice.
+        return shift_to_keys(_by_distance(queries, position_keys, scale), key_len, first_column=1)
+    return shift_to_keys(_by_distance(queries, position_keys.narrow(2, first, count), scale), key_len)
 
 
-def _by_distance(queries: Tensor, position_keys: Tensor) -> Tensor:
-    if not is_tracing() and queries.shape[0] == position_keys.shape[0]:  # This needs no copy of either.
-        return queries @ position_keys.mT
-    return scores_by_distance(queries, position_keys)
+def _by_distance(queries: Tensor, position_keys: Tensor, scale: float) -> Tensor:
+    """`scores_by_distance` times `scale`, for queries in the layout [B, Q, H, D]."""
+    if is_tracing() or len(position_keys) > 1:
+        return scores_by_distance(queries.transpose(1, 2) * scale, position_keys)
+    by_head = queries.flatten(0, 1).transpose(0, 1)
+    ignored = by_head.detach()[..., :1]
+    scores = torch.baddbmm(ignored, by_head, position_keys.squeeze(0).mT, beta=0, alpha=scale)
+    return torch.unflatten(scores, 1, queries.shape[:2]).transpose(0, 1)
 
 
 def _expand(mask: Mask, queries: slice, dtype: torch.dtype) -> _Block:

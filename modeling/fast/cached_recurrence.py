@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..attention.relative import encode_distances
+from ..checks import HostCopy
 from ..memory import Memory
 from ..memory.recurrence import Recurrence
-from ..padding import take_positions
 from .fingerprint import same_fingerprint
 from .generation_state import Generation
 from .kv_cache import KVCache, LayerCache
@@ -55,10 +55,10 @@ class CachedRecurrence:
         model: Any,
         plain: Recurrence,
         bi_data: bool,
-        fingerprint: Tensor | None,
+        cache: KVCache | None,
+        fingerprint: HostCopy | None,
         generation: Generation | None,
     ) -> None:
-        cache: KVCache | None = None if plain.memory is None else plain.memory._valid_kv_cache()
         self.identity = None if generation is None else generation.identity
         if cache is not None and not is_own_cache(cache, generation):
             cache = cache if same_fingerprint(cache.fingerprint, fingerprint) else None
@@ -98,15 +98,15 @@ class CachedRecurrence:
         plain = self.plain
         if plain.keeps_memory and plain.slots is None:
             self.kept.append(extended.narrowed(plain.start, plain.stop))
-        elif plain.keeps_memory and plain.slots is not None:
-            parts = [take_positions(part.movedim(-2, 1), plain.slots) for part in extended.parts()]
+        elif plain.keeps_memory:
+            parts = [plain.take_slots(part.movedim(-2, 1)) for part in extended.parts()]
             self.kept.append(LayerCache.of([part.movedim(1, -2) for part in parts]))
 
     def next_mems(self) -> Memory | None:
         if not self.plain.keeps_memory:
             return None
         cache = KVCache(self.kept, self.position_keys, self.fingerprint, self.identity)
-        return Memory._private(cache.states(), self.plain.next_mask, cache)
+        return Memory._private(cache.states(), self.plain.next_mask, cache, self.plain.host_next_mask)
 
 
 def is_own_cache(cache: KVCache | None, generation: Generation | None) -> bool:

@@ -54,7 +54,7 @@ def drop(inputs: Tensor, probability: float) -> Tensor:
 
 
 def _is_plain_cpu_tensor(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not torch._C._are_functorch_transforms_active()
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu
 
 
 def _is_large_float32_matmul(inputs: Tensor, weight: Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import is_tracing
+from ..memory import Memory
 from ..memory.recurrence import Recurrence
 from ..remote_code import is_shipped
 from .cached_recurrence import CachedRecurrence
@@ -21,25 +22,30 @@ _POOLED: ContextVar[tuple[nn.Module, Tensor] | None] = ContextVar("pooled", defa
 
 
 def choose_fast_path(
-    model: Any, layers: nn.ModuleList, dropout: nn.Module, recurrence: Recurrence, needs_plain_layers: bool | None
+    model: Any,
+    layers: nn.ModuleList,
+    dropout: nn.Module,
+    streams: list[Any],
+    memory: Memory | None,
+    mem_len: int | None,
+    needs_plain_layers: bool | None,
 ) -> FastPath | None:
     """The fast path for this call, or None for the plain one.
 
     Args:
-        dropout: The module that the model applies to the position encodings.
+        dropout: The module that the model applies to the position encodings and to its output.
+        streams: The first arguments of a layer: the content stream [B, T, C], and for XLNet the query stream.
         needs_plain_layers: The caller asked for each layer's states or attention weights, or passed a head mask.
     """
     if needs_plain_layers or model.config._attn_implementation == "eager" or is_tracing():
         return None
-    if torch._C._are_functorch_transforms_active() or any(states.requires_grad for states in recurrence.memories):
+    if memory is not None and any(states.requires_grad for states in memory._states):
         return None
-    kind = kind_of([*layers, dropout])
-    if kind == LayerKind.CUSTOM:
+    if (kind := kind_of([*layers, dropout])) == LayerKind.CUSTOM:
         return None
     reader, pooled = _POOLED.get() or (None, None)
-    return FastPath(
-        model, layers, dropout, recurrence, kind, current_generation(model), pooled if reader is model else None
-    )
+    pooled = pooled if reader is model else None
+    return FastPath(model, layers, dropout, kind, streams, memory, mem_len != 0, current_generation(model), pooled)
 
 
 def with_kv_cache_in_generate(model: Any, recurrence: Recurrence, bi_data: bool = False) -> Any:
@@ -47,7 +53,8 @@ def with_kv_cache_in_generate(model: Any, recurrence: Recurrence, bi_data: bool 
     generation = None if is_tracing() or model.training or torch.is_grad_enabled() else _GENERATION.get()
     if generation is None or model not in generation.modules:
         return recurrence
-    return CachedRecurrence(model, recurrence, bi_data, None, generation)
+    cache = None if recurrence.memory is None else recurrence.memory._valid_kv_cache()
+    return CachedRecurrence(model, recurrence, bi_data, cache, None, generation)
 
 
 @contextmanager

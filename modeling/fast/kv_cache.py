@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..checks import HostCopy
 from .fingerprint import same_fingerprint
 from .position_keys import PositionKeys
 
@@ -94,7 +95,7 @@ def _new_window(past: Sequence[Tensor], new_len: int, capacity: int, start: int)
 class KVCache(NamedTuple):
     layers: list[LayerCache]
     position_keys: PositionKeys
-    fingerprint: Tensor | None
+    fingerprint: HostCopy | None
     """Of the weights that made it. None if they are not bare, so that it serves only within its generation."""
     generation: object
     """The identity of the `generate` call that made it, or None."""

@@ -24,7 +24,7 @@ class LargeTable(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         has_options = self.sparse or self.scale_grad_by_freq or self.max_norm or self.padding_idx is not None
         is_plain = type(self.weight) is nn.Parameter and self.weight.is_cpu and not has_options
-        if is_tracing() or not (self.training and is_plain) or torch._C._are_functorch_transforms_active():
+        if is_tracing() or not (self.training and is_plain):
             return super().forward(input)
         rows: Tensor = _LookUp.apply(self.weight, input)
         return rows

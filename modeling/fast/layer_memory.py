@@ -50,6 +50,8 @@ class LayerMemory:
         self.states, self.position_keys = states, position_keys
         self.packing: Packing | None = None
         """Set if the segment comes without its padding."""
+        self.qkv_weight: Tensor | None = None
+        """[C, 3 * H * D] set if the three projections were merged."""
         self.updates_few_positions = False
         """Set for a last layer whose input has only the positions that will be read.
 
@@ -60,7 +62,9 @@ class LayerMemory:
     def attention_inputs(self, attention: Any, hidden: Tensor, query_states: Tensor, positions: Any) -> tuple[Any, ...]:
         """What `keep` needs, then the queries of `query_states`, the keys, the values and the position keys."""
         segment = positions if self.updates_few_positions else hidden
-        if query_states is segment:
+        if query_states is segment and self.qkv_weight is not None:
+            queries, keys, values = self.padded(segment @ self.qkv_weight).chunk(3, dim=-1)
+        elif query_states is segment:
             queries, keys, values = map(self.padded, project(attention, segment, "qkv"))
         else:
             (queries,) = project(attention, query_states, "q")

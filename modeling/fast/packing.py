@@ -2,11 +2,29 @@
 
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..attention.masks import Mask
 from ..attention.relative import Attend
-from ..checks import has_values
+from ..checks import HostCopy
+
+GPU_MIN_SAVED_FLOPS = 1e11
+"""What a fast GPU multiplies in 16 bits during the dozen kernel launches that skipping rows adds to a layer."""
+FLOAT32_SLOWDOWN = 8
+
+
+def rows_worth_skipping(states: Tensor) -> float:
+    """How many of the rows [B, T, C] a layer must skip for that to pay."""
+    if states.is_cpu:
+        return 0
+    device = states.device.type
+    is_half = states.element_size() == 2 or (
+        torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    )
+    flops_per_row = 24 * states.shape[2] ** 2
+    return GPU_MIN_SAVED_FLOPS / flops_per_row / (1 if is_half else FLOAT32_SLOWDOWN)
 
 
 class Packing(NamedTuple):
@@ -16,13 +34,16 @@ class Packing(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, mask: Mask, pooled: Tensor) -> "Packing | None":
-        """Keep the tokens and the `pooled` positions [B, 1], which may be padding. None if that saves nothing."""
-        if mask.key_mask is None or not has_values(mask.key_mask):
+    def of(cls, mask: Mask, pooled: HostCopy, min_saved_rows: float) -> "Packing | None":
+        """Keep the tokens and the `pooled` positions [B], which may be padding. None if that saves too little."""
+        if mask.host_key_mask is None or (positions := pooled.read()) is None:
             return None
-        is_needed = mask.key_mask[:, mask.memory_len :].scatter(1, pooled, True)
-        indices = is_needed.flatten().nonzero()[:, 0]
-        return cls(indices, *is_needed.shape) if len(indices) < is_needed.numel() else None
+        is_needed = mask.host_key_mask[:, mask.memory_len :].copy()
+        is_needed[np.arange(len(positions)), positions] = True
+        indices = torch.from_numpy(np.flatnonzero(is_needed))
+        if is_needed.size - len(indices) <= min_saved_rows:
+            return None
+        return cls(indices.to(mask.device, non_blocking=mask.device.type == "cuda"), *is_needed.shape)
 
     def pack(self, padded: Tensor) -> Tensor:
         """[B, T, C] -> [1, N, C]"""

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from ..attention.masks import Mask
+from ..checks import HostCopy
 from .fingerprint import same_fingerprint
 
 MIN_RANGE_STEP, STEPS_PER_RANGE = 32, 4
@@ -36,16 +37,16 @@ class PositionKeys(NamedTuple):
     """[G, H, R, D] for each layer. They are computed when the layer first needs them."""
 
 
-_LAST_USED: WeakKeyDictionary[nn.Module, tuple[Tensor, PositionKeys]] = WeakKeyDictionary()
+_LAST_USED: WeakKeyDictionary[nn.Module, tuple[HostCopy, PositionKeys]] = WeakKeyDictionary()
 """Kept outside the models, so that no copy or pickle of a model has them."""
 
 
-def shared_position_keys(model: Any, encoding: Encoding, fingerprint: Tensor | None) -> PositionKeys:
+def shared_position_keys(model: Any, encoding: Encoding, fingerprint: HostCopy | None) -> PositionKeys:
     """The model's last position keys if they are still right, or else new ones."""
     last_fingerprint, last = _LAST_USED.get(model, (None, None))
     if last is not None and last.encoding == encoding and same_fingerprint(fingerprint, last_fingerprint):
         return last
     keys, (largest, smallest) = PositionKeys(encoding, {}), encoding.distance_range
-    if fingerprint is not None and fingerprint.nbytes // 3 * (largest - smallest) <= MAX_SHARED_BYTES:
+    if fingerprint is not None and fingerprint.tensor.nbytes // 3 * (largest - smallest) <= MAX_SHARED_BYTES:
         _LAST_USED[model] = fingerprint, keys
     return keys

@@ -1,6 +1,5 @@
 """The fast path. It calls the model's own layers, but gives them less to do."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from ..attention.masks import Mask
 from ..attention.relative import Attend, encode_distances
+from ..checks import HostCopy
 from ..memory import Memory
 from ..memory.recurrence import Recurrence
 from ..padding import take_positions
@@ -19,51 +19,89 @@ from .fingerprint import fingerprint_of
 from .generation_state import Generation
 from .layer_kinds import LayerKind
 from .layer_memory import LayerMemory, project_positions
-from .packing import Packing
+from .merged_projections import may_merge_layers, merged_position_keys, merged_qkv_weights, share_stacked_biases
+from .packing import Packing, rows_worth_skipping
 
-MIN_SHARED_DISTANCES = 256
-"""Fewer position keys than this are projected in about the time that a fingerprint takes."""
+MIN_LEN_FOR_SHARED_POSITIONS = 128
+"""For a shorter input, the position keys are projected in about the time that a fingerprint takes."""
 
 
-@dataclass
 class FastPath:
-    model: Any
-    layers: nn.ModuleList
-    dropout: nn.Module
-    recurrence: Recurrence
-    kind: LayerKind
-    generation: Generation | None
-    pooled: Tensor | None
-    """[B] the only position of each row that the caller will read."""
+    """One call on the fast path. The constructor creates each `HostCopy` that `run` will read.
+
+    Args:
+        pooled: [B] the only position of each row that the caller will read.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        layers: nn.ModuleList,
+        dropout: nn.Module,
+        kind: LayerKind,
+        streams: list[Any],
+        memory: Memory | None,
+        keeps_memory: bool,
+        generation: Generation | None,
+        pooled: Tensor | None,
+    ) -> None:
+        content, self.query = streams[0], streams[1] if len(streams) > 1 else None
+        self.model, self.kind, self.streams, self.generation = model, kind, streams, generation
+        self.layers = [with_fast_ops(layer, content) for layer in layers]
+        self.dropout = with_fast_ops(dropout, content)
+        self.pooled = None if pooled is None or self.query is not None else HostCopy(pooled)
+
+        is_inference = not (torch.is_grad_enabled() or model.training or dropout.training)
+        may_cache = is_inference and (kind == LayerKind.BARE or generation is not None)
+        # A classifier's first input mostly stands alone, and so does a bidirectional one that predicts nothing.
+        is_continued = self.query is not None or (model.config.attn_type != "bi" and pooled is None)
+        self.uses_kv_cache = may_cache and (memory is not None or (keeps_memory and is_continued))
+        is_long = content.is_cpu and content.shape[1] >= MIN_LEN_FOR_SHARED_POSITIONS
+        self.keeps_position_keys = self.uses_kv_cache or (may_cache and is_long)
+        self.edit_checks = memory._edit_checks() if memory is not None and self.uses_kv_cache else []
+        self.fingerprint: HostCopy | None = None
+        if memory is not None and is_own_cache(memory._kv_cache, generation):
+            self.fingerprint = memory._kv_cache.fingerprint
+        elif self.keeps_position_keys and kind == LayerKind.BARE:
+            self.fingerprint = fingerprint_of(self.layers, content)
 
     def run(
-        self, streams: list[Any], attend: Attend, last_argument: Any, bi_data: bool = False
+        self, recurrence: Recurrence, attend: Attend, last_argument: Any, bi_data: bool = False
     ) -> tuple[Tensor, Memory | None]:
         """The last layer's output, after the model's dropout, and the next `mems`.
 
         Args:
-            streams: The first arguments of a layer: the content stream [B, T, C], and for XLNet the query stream.
-            last_argument: The last one: Transformer-XL's shared biases, or the mask of XLNet's query stream.
+            last_argument: That of a layer: Transformer-XL's shared biases, or the mask of XLNet's query stream.
         """
-        content, query = streams[0], streams[1] if len(streams) > 1 else None
-        layers = [with_fast_ops(layer, content) for layer in self.layers]
-        cached = self._cached_recurrence(layers, content, query is not None, bi_data)
-        if cached is not None and (output := self._decode(cached, layers, content, query, last_argument)) is not None:
-            return self.dropout(output), cached.next_mems()
+        cached, memory = None, recurrence.memory
+        if self.keeps_position_keys:
+            cache = None if memory is None else memory._valid_kv_cache(self.edit_checks)
+            cached = CachedRecurrence(self.model, recurrence, bi_data, cache, self.fingerprint, self.generation)
+        if cached is not None and self.uses_kv_cache:
+            output = self._decode(cached, last_argument)
+            if output is None:
+                output = self._run_layers(cached.memories, recurrence, cached, attend, last_argument)
+            return output, cached.next_mems()
+        memories = self._memories_without_kv_cache(recurrence, cached, bi_data)
+        return self._run_layers(memories, recurrence, None, attend, last_argument), recurrence.next_mems()
 
-        uses_cache = cached is not None and self._needs_kv_cache(query is not None)
-        memories = cached.memories if cached is not None and uses_cache else self._memories(cached, content, bi_data)
-        mask, packing = self.recurrence.mask, None
-        pooled = None if self.pooled is None or query is not None else self.pooled[:, None].to(mask.device)
+    def _run_layers(
+        self, memories: Any, recurrence: Recurrence, cached: CachedRecurrence | None, attend: Attend, last_argument: Any
+    ) -> Tensor:
+        streams, mask, content = list(self.streams), recurrence.mask, self.streams[0]
+        pooled, packing = None, None
         # Variational dropout draws one mask for each row, so it needs the rows as they are.
-        if pooled is not None and not getattr(self.model.config, "variational_dropout", False):
-            packing = Packing.of(mask, pooled)
+        if self.pooled is not None and not getattr(self.model.config, "variational_dropout", False):
+            packing = Packing.of(mask, self.pooled, rows_worth_skipping(content))
+        # On a GPU, a special last layer also costs launches. It pays where unpadding does.
+        if self.pooled is not None and (content.is_cpu or packing is not None):
+            pooled = self.pooled.tensor[:, None].to(mask.device)
         if packing is not None:
-            streams = [packing.pack(content), *streams[1:]]
+            streams[0] = packing.pack(content)
 
-        for depth, (layer, memory) in enumerate(zip(layers, memories, strict=True)):
+        for depth, (layer, memory) in enumerate(zip(self.layers, memories, strict=True)):
             segment, memory.packing = streams[0], packing
-            memory.updates_few_positions = depth == len(layers) - 1 and not (pooled is None and query is None)
+            memory.updates_few_positions = depth == len(memories) - 1 and not (pooled is None and self.query is None)
             if not memory.updates_few_positions:
                 layer_attend = attend if packing is None else packing.around(attend)
                 *streams, context, _ = layer(*streams, memory, None, mask, layer_attend, last_argument)
@@ -73,77 +111,50 @@ class FastPath:
                 streams[0] = take_positions(memory.padded(segment), pooled)
                 pooled_mask = mask.for_queries_at(pooled, sees_self=True)
                 *streams, context, _ = layer(*streams, memory, segment, pooled_mask, attend, last_argument)
-            if cached is not None and uses_cache:
+            if cached is not None:
                 cached.keep(context)
-            elif self.recurrence.keeps_memory:
-                self._keep(memory, segment, may_be_callers=depth == 0)
+            elif recurrence.keeps_memory:
+                context = memory.padded(segment.detach() if recurrence.detach else segment)
+                # The first layer's input may be the caller's own `inputs_embeds`, which `mems` must not share.
+                needs_copy = mask.memory_len or (depth == 0 and recurrence.slots is None)
+                recurrence.keep(torch.cat([memory.states.to(context), context], dim=1) if needs_copy else context)
+        output: Tensor = self.dropout(streams[0])
+        return output if pooled is None else output.expand_as(content)
 
-        output = with_fast_ops(self.dropout, content)(streams[0])
-        mems = cached.next_mems() if cached is not None and uses_cache else self.recurrence.next_mems()
-        return output if pooled is None else output.expand_as(content), mems
+    def _memories_without_kv_cache(
+        self, recurrence: Recurrence, cached: CachedRecurrence | None, bi_data: bool
+    ) -> list[LayerMemory]:
+        if cached is not None:
+            by_depth = enumerate(recurrence.memories)
+            return [LayerMemory(past, partial(cached.position_keys_of, depth)) for depth, past in by_depth]
+        content, distance_range = self.streams[0], recurrence.mask.distance_range
+        positions = self.dropout(encode_distances(distance_range, content, self.model.config.clamp_len, bi_data))
+        memories = [LayerMemory(past, partial(project_positions, positions)) for past in recurrence.memories]
+        if may_merge_layers(self.layers, content):
+            if position_keys := merged_position_keys(self.layers, positions):
+                share_stacked_biases(self.layers, recurrence.mask, position_keys[0].dtype)
+                for memory, keys in zip(memories, position_keys, strict=True):
+                    memory.position_keys = partial(lambda keys, *_: keys, keys)
+            if self.query is None:
+                for memory, weight in zip(memories, merged_qkv_weights(self.layers) or (), strict=False):
+                    memory.qkv_weight = weight
+        return memories
 
-    def _needs_kv_cache(self, has_query_stream: bool) -> bool:
-        """A classifier's first input mostly stands alone, and so does a bidirectional one that predicts nothing."""
-        if self.recurrence.memory is not None:
-            return True
-        is_continued = has_query_stream or (self.recurrence.mask.causal and self.pooled is None)
-        return self.recurrence.keeps_memory and is_continued
-
-    def _cached_recurrence(
-        self, layers: list[Any], content: Tensor, has_query_stream: bool, bi_data: bool
-    ) -> CachedRecurrence | None:
-        """None if this call can use neither cached keys and values nor cached position keys."""
-        if torch.is_grad_enabled() or self.model.training or self.dropout.training:
-            return None
-        generation, memory = self.generation, self.recurrence.memory
-        largest, smallest = self.recurrence.mask.distance_range
-        shares_position_keys = content.is_cpu and largest - smallest >= MIN_SHARED_DISTANCES
-        if not (self._needs_kv_cache(has_query_stream) or shares_position_keys):
-            return None
-        if memory is not None and is_own_cache(memory._kv_cache, generation):
-            fingerprint = memory._kv_cache.fingerprint
-        elif self.kind == LayerKind.BARE:
-            fingerprint = fingerprint_of(layers, content)
-        elif generation is not None:
-            fingerprint = None
-        else:
-            return None
-        return CachedRecurrence(self.model, self.recurrence, bi_data, fingerprint, generation)
-
-    def _decode(
-        self, cached: CachedRecurrence, layers: list[Any], content: Tensor, query: Tensor | None, last_argument: Any
-    ) -> Tensor | None:
+    def _decode(self, cached: CachedRecurrence, last_argument: Any) -> Tensor | None:
         """The decoder's output for one token, or None if this call is not such a step."""
-        mask = self.recurrence.mask
+        mask, query, generation = cached.plain.mask, self.query, self.generation
         is_step = mask.segment_len == 1 and (query is None or query.shape[1] == 1) and self.kind == LayerKind.BARE
         is_simple = mask.segment_ids is None and mask.zero_windows is None and not cached.position_keys.encoding.bi_data
         if not (is_step and is_simple and cached.cache is not None and Extensions.decoder is not None):
             return None
-        generation = self.generation
         decoder = None if generation is None else generation.decoder
         if decoder is None:
-            wants_graph = generation is not None and generation.wants_cuda_graph
+            shared_biases = None if isinstance(last_argument, Mask) else last_argument
             decoder = Extensions.decoder(
-                layers, None if isinstance(last_argument, Mask) else last_argument, wants_graph
+                self.layers, shared_biases, generation is not None and generation.wants_cuda_graph
             )
         if generation is not None:
             generation.decoder = decoder
-        if query is None:
-            return decoder.step(cached, content, [mask])  # type: ignore[no-any-return]
-        return decoder.step(cached, torch.cat([content, query], dim=1), [mask, last_argument])  # type: ignore[no-any-return]
-
-    def _memories(self, cached: CachedRecurrence | None, content: Tensor, bi_data: bool) -> list[LayerMemory]:
-        """Each layer's memory without a KV cache."""
-        memories = self.recurrence.memories
-        if cached is not None:
-            return [LayerMemory(past, partial(cached.position_keys_of, depth)) for depth, past in enumerate(memories)]
-        positions = encode_distances(self.recurrence.mask.distance_range, content, self.model.config.clamp_len, bi_data)
-        position_keys = partial(project_positions, with_fast_ops(self.dropout, content)(positions))
-        return [LayerMemory(past, position_keys) for past in memories]
-
-    def _keep(self, memory: LayerMemory, segment: Tensor, may_be_callers: bool) -> None:
-        """The first layer's input may be the caller's own `inputs_embeds`, which `mems` must not share."""
-        context = memory.padded(segment.detach() if self.recurrence.detach else segment)
-        if memory.states.shape[1] or may_be_callers:
-            context = torch.cat([memory.states.to(context), context], dim=1)
-        self.recurrence.keep(context)
+        streams = self.streams[0] if query is None else torch.cat(self.streams, dim=1)
+        output: Tensor = decoder.step(cached, streams, [mask] if query is None else [mask, last_argument])
+        return output

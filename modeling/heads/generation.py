@@ -58,7 +58,7 @@ class MemoryGenerationMixin(GenerationMixin):
             tokens, attention_mask, resets = input_ids[:, -1:], None, None
         if use_cache is False and isinstance(mems, Memory):
             mems = mems._without_kv_cache()
-        return {
+        inputs = {
             name: tokens,
             "attention_mask": attention_mask,
             "mems": mems,
@@ -66,6 +66,10 @@ class MemoryGenerationMixin(GenerationMixin):
             **self._next_token_inputs(tokens),
             **{key: value for key, value in kwargs.items() if value is not None and key not in NOT_FOR_FORWARD},
         }
+        if not is_first_iteration and mems is not None and current_generation(self):
+            for name in inputs.keys() & {"input_ids", "target_positions"}:
+                inputs[name].is_generated = True  # `HostCopy` then skips them, so that the host need not wait.
+        return inputs
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
@@ -104,7 +108,7 @@ class MemoryGenerationMixin(GenerationMixin):
         """The name by which beam search asks a model to follow its beams."""
         generation, kv_cache = current_generation(self), mems._kv_cache
         if generation is None or kv_cache is None or kv_cache.fingerprint is None or not mems._is_private:
-            return mems.select_rows(beam_idx)
+            return mems._changed(lambda part: part.index_select(0, beam_idx.to(part.device)), mems._mask)
         kv_cache.reorder_last_slots(beam_idx, generation.steps - 1)
         return mems
 

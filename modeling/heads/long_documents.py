@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..checks import HostCopy
 from ..outputs import LogitsOutput
 from .losses import classification_loss
 from .segments import Segment, cut_into_segments, join_segments, not_compiled, only_callees_compiled
@@ -20,7 +21,7 @@ def classify_in_segments(
     mems: Sequence[Tensor] | None,
     closing_len: int,
     options: dict[str, Any],
-    labels: Tensor | None,
+    labels: HostCopy | None,
     num_items_in_batch: Tensor | int | None,
     skips_ended_rows: bool,
 ) -> LogitsOutput:

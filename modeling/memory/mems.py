@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..checks import HostCopy
 from .padding_marks import is_unedited, mask_from_marks, with_marks
 from .storage import load_states, register_container, save_states
 
@@ -32,18 +33,25 @@ class Memory(Sequence[Tensor]):
         # Private states were never handed out. They may share storage with other `mems`, and nobody can edit them.
         self._is_private = False
         self._kv_cache: Any = None
+        self._host_mask: Any = None  # The mask's values, so that `generate` need not read them in every step.
 
     @classmethod
-    def _private(cls, states: Iterable[Tensor], mask: Tensor | None, kv_cache: object = None) -> "Memory":
+    def _private(
+        cls, states: Iterable[Tensor], mask: Tensor | None, kv_cache: object = None, host_mask: object = None
+    ) -> "Memory":
         memory = cls.__new__(cls)
         memory._states, memory._mask, memory._kv_cache = list(states), mask, kv_cache
-        memory._knows_mask = memory._is_private = True
+        memory._knows_mask, memory._is_private, memory._host_mask = True, True, host_mask
         return memory
 
     @property
     def attention_mask(self) -> Tensor | None:
         """[batch, length], false at padding, or None if there is no padding."""
-        return self._mask if self._knows_mask else mask_from_marks(self._states)
+        self._host_mask = None  # The caller may edit the mask.
+        if self._knows_mask:
+            return self._mask
+        mask = mask_from_marks(self._states)
+        return None if (known := HostCopy(mask).read()) is not None and known.all() else mask
 
     def __len__(self) -> int:
         return len(self._states)
@@ -163,17 +171,21 @@ class Memory(Sequence[Tensor]):
             self._is_private = False
         return self._states
 
-    def _valid_kv_cache(self) -> Any:
-        """The KV cache, unless the states were handed out and now differ from those that it was made from."""
-        if self._kv_cache is not None and not self._is_private:
-            pairs = zip(self._kv_cache.states(), self._states, strict=True)
-            if not all(is_unedited(original, copy, self._mask) for original, copy in pairs):
-                self._kv_cache = None
+    def _edit_checks(self) -> list[HostCopy]:
+        """For states that were handed out: whether each layer's are still those that the KV cache was made from."""
+        if self._kv_cache is None or self._is_private:
+            return []
+        pairs = zip(self._kv_cache.states(), self._states, strict=True)
+        return [HostCopy(is_unedited(original, copy, self._mask)) for original, copy in pairs]
+
+    def _valid_kv_cache(self, edit_checks: list[HostCopy] | None = None) -> Any:
+        if not all(check.read() for check in (self._edit_checks() if edit_checks is None else edit_checks)):
+            self._kv_cache = None
         return self._kv_cache
 
     def _without_kv_cache(self) -> "Memory":
         kv_cache = self._valid_kv_cache()
-        return self if kv_cache is None else Memory._private(kv_cache.states(), self._mask)
+        return self if kv_cache is None else Memory._private(kv_cache.states(), self._mask, None, self._host_mask)
 
     def _full_mask(self) -> Tensor:
         mask, (length, batch, _) = self.attention_mask, self._states[0].shape

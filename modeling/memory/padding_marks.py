@@ -7,8 +7,6 @@ zero for any code that does not look for it.
 import torch
 from torch import Tensor
 
-from ..checks import is_surely
-
 
 def with_marks(states: Tensor, attention_mask: Tensor | None) -> Tensor:
     """A contiguous copy of `states` [M, B, C], marked where `attention_mask` [B, M] is false."""
@@ -22,23 +20,22 @@ def with_marks(states: Tensor, attention_mask: Tensor | None) -> Tensor:
     return copy.masked_fill(~attention_mask.to(copy.device).t()[:, :, None], -0.0)
 
 
-def is_unedited(original: Tensor, copy: Tensor, attention_mask: Tensor | None) -> bool:
-    """Whether a `copy` that `with_marks` made of `original` still has the same tokens."""
+def is_unedited(original: Tensor, copy: Tensor, attention_mask: Tensor | None) -> Tensor:
+    """One boolean: whether a `copy` that `with_marks` made of `original` still has the same tokens."""
     if (copy.shape, copy.dtype, copy.device, copy.requires_grad) != (
         original.shape,
         original.dtype,
         original.device,
         False,
     ):
-        return False
+        return original.new_zeros((), dtype=torch.bool)
     is_same = (copy == original).all(dim=-1)
-    return is_surely(is_same if attention_mask is None else is_same | ~attention_mask.to(copy.device).t())
+    return (is_same if attention_mask is None else is_same | ~attention_mask.to(copy.device).t()).all()
 
 
-def mask_from_marks(layers: list[Tensor]) -> Tensor | None:
-    """The attention mask [B, M] of the layers' states [M, B, C], or None if nothing is marked."""
+def mask_from_marks(layers: list[Tensor]) -> Tensor:
+    """The attention mask [B, M] of the layers' states [M, B, C]."""
     # A state that the user multiplied by zero could look marked by chance, but hardly in two layers at once.
     ends = torch.cat([layers[0].detach(), layers[-1].detach().to(layers[0])], dim=-1)
     is_negative_zero = (ends == 0) & (ends.reciprocal() < 0)  # ONNX has no `signbit`.
-    attention_mask = ~is_negative_zero.all(dim=-1).t()
-    return None if is_surely(attention_mask) else attention_mask
+    return ~is_negative_zero.all(dim=-1).t()

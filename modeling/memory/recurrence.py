@@ -1,26 +1,31 @@
 """One step of the recurrence: each layer reads its memory, and its last inputs become the next (Dai et al., 3.2)."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..attention.masks import Mask
-from ..checks import check_shape, has_values, is_surely, is_tracing, size
-from ..padding import padding_first, take_positions
+from ..checks import check_shape, is_tracing, size
+from ..padding import padding_first
 from .mems import Memory
+from .padding_marks import mask_from_marks
 
 
-def as_memory(mems: Sequence[Tensor] | None, depth: int, hidden: Tensor) -> tuple[Memory | None, int, Tensor | None]:
-    """Check `mems` against the embedded input [B, T, C]. Returns it as a `Memory`, its length and its attention mask.
+def as_memory(
+    mems: Sequence[Tensor] | None, depth: int, hidden: Tensor
+) -> tuple[Memory | None, tuple[int, Tensor | None, Any]]:
+    """Check `mems` against the embedded input [B, T, C]. None and a list of None mean that there is no memory.
 
-    None and a list of None mean that there is no memory.
+    Returns a `Memory`, and what `Mask.of_padding` needs to know about it.
     """
     memory = mems if isinstance(mems, Memory) else Memory(() if mems is None else mems)
     layers = memory._states
     if not layers or (layers[0] is None and all(states is None for states in layers)):
-        return None, 0, None
+        return None, (0, None, None)
     if len(layers) != depth:
         raise ValueError(f"mems has {len(layers)} layers, but the model has {depth}.")
     batch, _, width = hidden.shape
@@ -38,8 +43,10 @@ def as_memory(mems: Sequence[Tensor] | None, depth: int, hidden: Tensor) -> tupl
         if states.shape[2] != width:
             raise ValueError(f"mems has width {states.shape[2]}, but the model has width {width}.")
         raise ValueError(f"The layers of mems differ in length: {layers[0].shape[0]} and {states.shape[0]}.")
-    length, mask = size(layers[0], 0), memory.attention_mask
-    return memory, length, None if mask is None else check_shape("The attention_mask of mems", mask, batch, length)
+    length, mask = size(layers[0], 0), memory._mask if memory._knows_mask else mask_from_marks(layers)
+    if mask is not None:
+        check_shape("The attention_mask of mems", mask, batch, length)
+    return memory, (length, mask, None if is_tracing() else memory._host_mask)
 
 
 class Recurrence:
@@ -72,16 +79,17 @@ class Recurrence:
             self.memories.append(past if mask.zero_windows is None else F.pad(past, (0, 0, 1, 0)))
         self.kept: list[Tensor] = []
 
-        # Without padding, each layer keeps the slots from `start` to `stop`. With it, `slots` [B, M] may list others.
+        # Without padding, each layer keeps the slots from `start` to `stop`. With it, `slots` may index others.
         self.stop = mask.memory_len + mask.segment_len
-        self.slots: Tensor | None = None
+        self.slots: tuple[Tensor, Tensor] | None = None
+        self.host_next_mask: Any = None
         self.next_mask = mask.key_mask
         if mask.after_reset is not None:
             self.next_mask = mask.after_reset if self.next_mask is None else self.next_mask & mask.after_reset
         if reuse_len and reuse_len > 0:
             mem_len = self._reuse_only(reuse_len, mem_len)
-        if mem_len is None and self.next_mask is not None and has_values(self.next_mask):
-            mem_len = max(1, int(self.next_mask.sum(dim=1).max()))  # Or rows that were reset would never shrink.
+        if mem_len is None and mask.host_key_mask is not None:  # Drop the slots that are padding in every row.
+            mem_len = max(1, int(mask.host_key_mask.sum(axis=1).max()))
         self.start = 0 if mem_len is None else torch.sym_max(0, self.stop - mem_len)
         if self.keeps_memory and self.next_mask is not None:
             self._move_padding_left(self.next_mask)
@@ -91,15 +99,20 @@ class Recurrence:
         if not self.keeps_memory:
             return
         context = context.detach() if self.detach else context
-        kept = context[:, self.start : self.stop] if self.slots is None else take_positions(context, self.slots)
+        kept = context[:, self.start : self.stop] if self.slots is None else self.take_slots(context)
         if self.slots is None and not is_tracing() and 2 * kept.shape[1] < context.shape[1]:
             kept = kept.clone()  # A view would keep all of a long segment alive.
         self.kept.append(kept.transpose(0, 1))
 
+    def take_slots(self, by_slot: Tensor) -> Tensor:
+        """[B, K, ...] -> [B, M, ...]"""
+        assert self.slots is not None
+        return by_slot[self.slots[0].to(by_slot.device), self.slots[1].to(by_slot.device)]
+
     def next_mems(self) -> Memory | None:
         if not self.keeps_memory:
             return None
-        mems = Memory._private(self.kept, self.next_mask)
+        mems = Memory._private(self.kept, self.next_mask, None, self.host_next_mask)
         if not torch.jit.is_tracing():  # type: ignore[attr-defined]
             return mems
         # TorchScript's outputs can only be tensors. A graph that takes no list of mems has no use for padded ones.
@@ -120,14 +133,20 @@ class Recurrence:
     def _move_padding_left(self, is_kept: Tensor) -> None:
         """Choose each row's last tokens among those where `is_kept` [B, K] is true."""
         mask = self.mask
-        if mask.zero_windows is None and is_surely(is_kept[:, 1:] | ~is_kept[:, :-1]):  # It is on the left already.
-            self.next_mask = is_kept[:, self.start :]
-            return
-        self.slots = padding_first(is_kept)[:, self.start :]
-        self.next_mask = is_kept.gather(1, self.slots)
+        known = mask.host_key_mask if is_kept is mask.key_mask else None
+        if known is not None:
+            on_the_left = np.sort(known, axis=1)
+            self.host_next_mask = on_the_left[:, self.start :]
+            if np.array_equal(on_the_left, known):
+                self.next_mask = None if self.host_next_mask.all() else is_kept[:, self.start :]
+                return
+        slots = padding_first(is_kept)[:, self.start :]
+        is_token = is_kept.gather(1, slots)
         if mask.zero_windows is not None:
             # A row that was reset goes on as a first call does: zero states, from slot 0, and then its tokens.
             missing = (torch.sym_max(0, mask.zero_len - mask.key_len), 0)
-            slots, is_token = F.pad(self.slots, missing), F.pad(self.next_mask, missing)
+            slots, is_token = F.pad(slots, missing), F.pad(is_token, missing)
             is_zero_state = ~is_token & (mask.zero_windows[:, -1:] >= 0)
-            self.slots, self.next_mask = slots.masked_fill(is_zero_state, 0), is_token | is_zero_state
+            slots, is_token = slots.masked_fill(is_zero_state, 0), is_token | is_zero_state
+        self.slots = torch.arange(slots.shape[0], device=slots.device)[:, None], slots
+        self.next_mask = None if known is not None and self.host_next_mask.all() else is_token

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..checks import IGNORE_INDEX, has_values
+from ..checks import IGNORE_INDEX, HostCopy
 from ..fast.cpu_ops import linear_in_parts
 from ..fast.large_table import embedding_table
 from ..heads.losses import precise
@@ -151,7 +151,7 @@ class AdaptiveSoftmax(nn.Module):
         labels: Tensor | None = None,
         keep_order: bool = False,
         *,
-        targets: Tensor | None = None,
+        targets: HostCopy | None = None,
         scored: Tensor | None = None,
         both: bool = False,
     ) -> Any:
@@ -163,15 +163,17 @@ class AdaptiveSoftmax(nn.Module):
         if not both:
             if labels is None:
                 return self._log_probs(hidden.flatten(0, -2))
-            return self._losses(hidden[..., :-1, :].flatten(0, -2), labels[..., 1:].flatten())
+            return self._losses(hidden[..., :-1, :].flatten(0, -2), HostCopy(labels[..., 1:]))
         log_probs = None if scored is None else self._log_probs(scored)
         if targets is None:
             return None, log_probs
         if log_probs is not None and scored is hidden:
-            losses = F.nll_loss(log_probs.flatten(0, 1), targets.flatten(), reduction="none")
+            losses = F.nll_loss(
+                log_probs.flatten(0, 1), targets.tensor.flatten().to(log_probs.device, torch.long), reduction="none"
+            )
         else:
-            losses = self._losses(hidden.flatten(0, 1), targets.flatten())
-        return losses.view(targets.shape), log_probs
+            losses = self._losses(hidden.flatten(0, 1), targets)
+        return losses.view(targets.tensor.shape), log_probs
 
     def _log_probs(self, hidden: Tensor) -> Tensor:
         head, *tails = (logits.log_softmax(dim=-1) for logits in self._logits([hidden] * len(self.config.clusters)))
@@ -180,14 +182,18 @@ class AdaptiveSoftmax(nn.Module):
         words, clusters = head.split([head.shape[-1] - len(tails), len(tails)], dim=-1)
         return torch.cat([words, *(tail + clusters[..., index, None] for index, tail in enumerate(tails))], dim=-1)
 
-    def _losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _losses(self, hidden: Tensor, copy: HostCopy) -> Tensor:
         """The losses [N]. A tail is scored only for the rows [N, C] whose target lies in it."""
         first, *tails = self.config.clusters
+        targets, known = copy.tensor.flatten().to(hidden.device, torch.long), copy.read()
         head_targets, tail_rows, tail_targets = targets, [], []
         for index, ids in enumerate(tails):
             inside = (targets >= ids.start) & (targets < ids.stop)
             head_targets = head_targets.masked_fill(inside, len(first) + index)
-            rows = inside.nonzero()[:, 0] if has_values(inside) else torch.arange(inside.shape[0], device=inside.device)
+            if known is None:
+                rows = torch.arange(inside.shape[0], device=inside.device)
+            else:  # `nonzero` would make the host wait for the GPU.
+                rows = (~inside).byte().argsort(stable=True)[: ((known >= ids.start) & (known < ids.stop)).sum()]
             tail_rows.append(rows)
             tail_targets.append((targets - ids.start).masked_fill(~inside, IGNORE_INDEX)[rows])
         head, *tail_logits = self._logits([hidden, *(hidden.index_select(0, rows) for rows in tail_rows)])

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ..checks import IGNORE_INDEX, check_ids, check_shape, check_tokens, is_tracing, padding_mask
+from ..checks import IGNORE_INDEX, HostCopy, check_ids, check_shape, check_tokens, is_tracing, padding_mask
 from ..fast.dispatch import reading_only
 from ..fast.fast_modules import with_fast_ops
 from ..heads.arguments import head_of
 from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.long_documents import classify_in_segments
-from ..heads.losses import classification_loss, mean_loss, only_where, token_loss
+from ..heads.losses import class_loss, classification_loss, mean_loss, one_per_row, only_where
 from ..heads.segments import needs_segments, refuse_in_segments
 from ..outputs import LanguageModelOutput, LogitsOutput, passed_on
 from ..padding import last_token, take_positions
@@ -118,41 +118,34 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
             raise TypeError(f"{type(self).__name__}.forward() got an unexpected keyword argument {min(shifted)!r}")
         inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
         options = {"attention_mask": attention_mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
+        name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
+        targets = None
+        if given is not None:
+            check_shape(name, given, *check_tokens(input_ids, inputs_embeds, self.config))
+            targets = HostCopy(_next_tokens(given, shift_labels is not None, attention_mask, resets))
         base = self.transformer(*inputs, **options, detach_mems=detach_mems, return_dict=True)
-        hidden = base.last_hidden_state
-        targets = self._targets(labels, shift_labels, attention_mask, resets, hidden)
+        hidden, size = base.last_hidden_state, self.config.vocab_size
+        if targets is not None:
+            check_ids(name, targets, size, f"the vocabulary has {size} tokens", IGNORE_INDEX)
         if output_logits is None:
-            costly = self.config.cutoffs and (self.training or self.config.vocab_size > LARGE_VOCABULARY)
+            costly = self.config.cutoffs and (self.training or size > LARGE_VOCABULARY)
             output_logits = targets is None or not costly
         scored = keep_positions(hidden, logits_to_keep) if output_logits else None
         losses, logits = with_fast_ops(self.crit, hidden)(hidden, targets=targets, scored=scored, both=True)
         if targets is None:
             return LanguageModelOutput(logits=logits, **passed_on(base))
-        loss = mean_loss(losses, targets, num_items_in_batch)
+        loss = mean_loss(losses, targets.tensor, num_items_in_batch)
         losses = losses[:, :-1] if shift_labels is None else losses
         return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **passed_on(base))
 
-    def _targets(
-        self,
-        labels: Tensor | None,
-        shift_labels: Tensor | None,
-        attention_mask: Tensor | None,
-        resets: Tensor | None,
-        hidden: Tensor,
-    ) -> Tensor | None:
-        """[B, T] what each position predicts. Padding neither predicts nor is predicted."""
-        name, targets = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
-        if targets is None:
-            return None
-        size = self.config.vocab_size
-        check_shape(name, targets, *hidden.shape[:2])
-        check_ids(name, targets, size, f"the vocabulary has {size} tokens", IGNORE_INDEX)
-        targets = targets.to(hidden.device, torch.long)
-        is_token = padding_mask(attention_mask, None, *hidden.shape[:2])
-        if shift_labels is None:
-            targets = only_where(is_token, targets if resets is None else only_where(resets == 0, targets))
-            targets = F.pad(targets, (0, 1), value=IGNORE_INDEX)[:, 1:]
-        return only_where(is_token, targets)
+
+def _next_tokens(labels: Tensor, are_shifted: bool, attention_mask: Tensor | None, resets: Tensor | None) -> Tensor:
+    """[B, T] what each position predicts. Padding neither predicts nor is predicted."""
+    is_token = padding_mask(attention_mask, None, *labels.shape)
+    if not are_shifted:
+        labels = only_where(is_token, only_where(resets == 0, labels) if isinstance(resets, Tensor) else labels)
+        labels = F.pad(labels, (0, 1), value=IGNORE_INDEX)[:, 1:]
+    return only_where(is_token, labels)
 
 
 class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
@@ -201,12 +194,13 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
             tokens_before = F.pad(tokens_so_far[:, :-1], (1, 0))
             mask = tokens_so_far > 0  # No token can see the pads after it, which transformers 4 leaves in `mems`.
             text = mask & (tokens_before < tokens_so_far[:, -1:])
+        targets = None if labels is None else HostCopy(one_per_row(labels))
         if needs_segments(self.config, length):
             refuse_in_segments(head_mask=head_mask, resets=resets, output_attentions=output_attentions or None)
             by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
             each = {"mem_len": mem_len, "output_hidden_states": output_hidden_states, "detach_mems": detach_mems}
             return classify_in_segments(
-                self, by_token, text, mems, 0, each, labels, num_items_in_batch, not is_tracing()
+                self, by_token, text, mems, 0, each, targets, num_items_in_batch, not is_tracing()
             )
         if text is None:
             text = cast(Tensor, inputs_embeds if input_ids is None else input_ids).new_ones(batch, length)
@@ -216,7 +210,7 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
         with reading_only(self.transformer, last):
             base = self.transformer(*inputs, **options, detach_mems=detach_mems, return_dict=True)
         logits = self.score(take_positions(base.last_hidden_state, last[:, None])[:, 0])
-        loss = None if labels is None else classification_loss(logits, labels, self.config, num_items_in_batch)
+        loss = None if targets is None else classification_loss(logits, targets, self.config, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
 
 
@@ -262,8 +256,9 @@ class TransfoXLForTokenClassification(TransfoXLPreTrainedModel):
         """
         inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
         options = {"attention_mask": attention_mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
+        is_token = padding_mask(attention_mask, None, *check_tokens(input_ids, inputs_embeds, self.config))
+        targets = None if labels is None else HostCopy(only_where(is_token, labels))
         base = self.transformer(*inputs, **options, detach_mems=detach_mems, return_dict=True)
         logits = self.classifier(base.last_hidden_state)
-        is_token = padding_mask(attention_mask, None, *logits.shape[:2])
-        loss = None if labels is None else token_loss(logits, labels, is_token, num_items_in_batch)
+        loss = None if targets is None else class_loss(logits, targets, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **passed_on(base))

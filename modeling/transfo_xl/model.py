@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..attention.masks import Mask
 from ..attention.relative import Attend, Biases, encode_distances, naive_attention, split_heads, with_head_mask
 from ..attention.resets import with_resets
-from ..checks import check_resets, check_tokens, check_unset, padding_mask
+from ..checks import HostCopy, check_ids, check_resets, check_tokens, has_values, padding_mask
 from ..fast.attention import ATTENTION_KERNELS
 from ..fast.dispatch import choose_fast_path, with_kv_cache_in_generate
 from ..layers import VariationalDropout, drop_words, mark_used
@@ -193,27 +193,33 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
             detach_mems: False keeps the returned `mems` in the autograd graph, so that later segments train this one.
         """
         config = self.config
-        check_unset(position_ids=position_ids)
+        if position_ids is not None:
+            raise ValueError("This model has no use for position_ids, since its positions are relative. Leave it out.")
         batch, length = check_tokens(input_ids, inputs_embeds, config)
         output_attentions = config.output_attentions if output_attentions is None else output_attentions
         output_hidden_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         mem_len = config.mem_len if mem_len is None else mem_len
+        kept_len = 0 if use_cache is False else None if mem_len < 0 else mem_len
 
-        hidden = self.drop(self._embed(input_ids, inputs_embeds))
-        depth, padding = len(self.layers), padding_mask(attention_mask, None, batch, length)
-        memory, memory_len, memory_mask = as_memory(mems, depth, hidden)
+        ids = None if input_ids is None else HostCopy(input_ids)
+        hidden, depth = self.drop(self._embed(input_ids, inputs_embeds)), len(self.layers)
+        memory, memory_padding = as_memory(mems, depth, hidden)
         if memory is None and config.zero_init_mems and mem_len > 0:
             zeros = hidden.new_zeros(1, batch, config.d_model).expand(mem_len, -1, -1)
-            memory, memory_len = Memory._private([zeros] * depth, None), mem_len
-        mask = self._causal_mask(Mask.of_padding(hidden, padding, memory_len, memory_mask), resets, hidden, mem_len)
-        kept_len = 0 if use_cache is False else None if mem_len < 0 else mem_len
+            memory, memory_padding = Memory._private([zeros] * depth, None), (mem_len, None, None)
+        needs_plain_layers = output_attentions or output_hidden_states or head_mask is not None
+        fast_path = choose_fast_path(self, self.layers, self.drop, [hidden], memory, kept_len, needs_plain_layers)
+
+        reset_flags = None if resets is None else check_resets(resets, hidden)
+        mask = Mask.of_padding(hidden, padding_mask(attention_mask, None, batch, length), *memory_padding)
+        mask = self._causal_mask(mask, reset_flags, mem_len)
+        if ids is not None:
+            check_ids("input_ids", ids, config.vocab_size, f"the vocabulary has {config.vocab_size} tokens")
         recurrence = Recurrence(memory, hidden, depth, mask, kept_len, None, detach_mems)
         attend = naive_attention if output_attentions else ATTENTION_KERNELS[config._attn_implementation]
         shared_biases = None if config.untie_r else Biases(self.r_w_bias, self.r_r_bias)
-
-        needs_plain_layers = output_attentions or output_hidden_states or head_mask is not None
-        if fast_path := choose_fast_path(self, self.layers, self.drop, recurrence, needs_plain_layers):
-            return BaseOutput(*fast_path.run([hidden], attend, shared_biases))
+        if fast_path is not None:
+            return BaseOutput(*fast_path.run(recurrence, attend, shared_biases))
 
         recurrence = with_kv_cache_in_generate(self, recurrence)
         positions = self.drop(encode_distances(mask.distance_range, hidden, config.clamp_len))
@@ -231,12 +237,14 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         if input_ids is None:
             assert inputs_embeds is not None
             return mark_used(inputs_embeds, *self.word_emb.parameters())
+        if has_values(input_ids):  # They are checked later. Until then, a wrong one must not crash the GPU.
+            input_ids = input_ids.clamp(0, self.config.vocab_size - 1)
         embedded: Tensor = self.word_emb(input_ids)
         if self.training and self.config.word_dropout:
             return drop_words(embedded, input_ids, self.config.vocab_size, self.config.word_dropout)
         return embedded
 
-    def _causal_mask(self, padding: Mask, resets: Tensor | None, hidden: Tensor, mem_len: int) -> Mask:
+    def _causal_mask(self, padding: Mask, resets: HostCopy | None, mem_len: int) -> Mask:
         """A position sees what lies before it: with `same_length` only a window of that, and never past a reset."""
         config = self.config
         mask = replace(padding if padding.key_mask is None else padding.skipping_padding(), causal=True)
@@ -246,4 +254,4 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         if resets is None and mask.key_mask is None:
             return mask
         zero_len = max(mem_len, 0) if config.zero_init_mems else 0
-        return with_resets(mask, check_resets(resets, hidden), zero_len, has_window and config.window_follows_memory)
+        return with_resets(mask, resets, zero_len, has_window and config.window_follows_memory)

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..checks import check_tokens, is_tracing, padding_mask
+from ..checks import HostCopy, check_tokens, is_tracing, padding_mask
 from ..fast.dispatch import reading_only
 from ..fast.layer_kinds import is_bare
 from ..heads.arguments import head_of
 from ..heads.long_documents import classify_in_segments
-from ..heads.losses import classification_loss, label_losses, mean_loss, one_per_row, token_loss
+from ..heads.losses import class_loss, classification_loss, one_per_row, only_where
 from ..heads.segments import needs_segments, refuse_in_segments
 from ..outputs import BaseOutput, LogitsOutput, passed_on
 from .config import XLNetConfig
@@ -67,6 +67,7 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenc
         """
         batch, length = check_tokens(input_ids, inputs_embeds, self.config)
         mask = padding_mask(attention_mask, input_mask, batch, length)
+        targets = None if labels is None else HostCopy(one_per_row(labels))
         if needs_segments(self.config, length):
             refuse_in_segments(perm_mask=perm_mask, target_mapping=target_mapping, resets=resets)
             refuse_in_segments(output_attentions=output_attentions or None)
@@ -74,7 +75,7 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenc
             mem_len = (self.config.mem_len or self.config.segment_len or 0) if mem_len is None else mem_len
             each = {"mem_len": mem_len, "output_hidden_states": output_hidden_states, "detach_mems": detach_mems}
             return classify_in_segments(
-                self, by_token, mask, mems, 2, each, labels, num_items_in_batch, not is_tracing()
+                self, by_token, mask, mems, 2, each, targets, num_items_in_batch, not is_tracing()
             )
         text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
         switches = use_mems, output_attentions, output_hidden_states
@@ -83,7 +84,7 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenc
         tokens = inputs_embeds if input_ids is None else input_ids
         summary, base = _summarise(self, read, tokens, mask, target_mapping is not None)
         logits = self.logits_proj(summary)
-        loss = None if labels is None else classification_loss(logits, labels, self.config, num_items_in_batch)
+        loss = None if targets is None else classification_loss(logits, targets, self.config, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
 
 
@@ -155,11 +156,10 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel, stock.XLNetForMultipleChoice)
         read = partial(
             self.transformer, *text, *switches, use_cache=use_cache, mem_len=mem_len, detach_mems=detach_mems
         )
+        targets = None if labels is None else HostCopy(one_per_row(labels))
         summary, base = _summarise(self, read, tokens.flatten(0, 1), mask, target_mapping is not None)
         logits = self.logits_proj(summary).view(tokens.shape[:2])
-        loss = (
-            None if labels is None else mean_loss(label_losses(logits, one_per_row(labels)), labels, num_items_in_batch)
-        )
+        loss = None if targets is None else class_loss(logits, targets, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
 
 
@@ -210,11 +210,11 @@ class XLNetForTokenClassification(XLNetPreTrainedModel, stock.XLNetForTokenClass
         text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
         switches = use_mems, output_attentions, output_hidden_states
         options = {"use_cache": use_cache, "mem_len": mem_len, "resets": resets, "detach_mems": detach_mems}
+        is_token = padding_mask(attention_mask, input_mask, *check_tokens(input_ids, inputs_embeds, self.config))
+        targets = None if labels is None else HostCopy(only_where(is_token, labels))
         base = self.transformer(*text, *switches, return_dict=True, **options)
-        logits, loss = self.classifier(base.last_hidden_state), None
-        if labels is not None:
-            is_token = padding_mask(attention_mask, input_mask, *logits.shape[:2])
-            loss = token_loss(logits, labels, is_token, num_items_in_batch)
+        logits = self.classifier(base.last_hidden_state)
+        loss = None if targets is None else class_loss(logits, targets, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
 
 

@@ -7,7 +7,7 @@ that equal the input prove nothing.
 import torch
 from torch import Tensor
 
-from ..checks import IGNORE_INDEX, has_values
+from ..checks import IGNORE_INDEX, HostCopy
 
 LEAK_MESSAGE = (
     "XLNet can see the tokens that it is asked to predict, so this loss would mean nothing. It is not a causal model: "
@@ -18,13 +18,12 @@ TOO_MANY_FOR_CHANCE = 8
 """One masked-LM batch in a hundred million has this many targets, all unchanged."""
 
 
-def refuse_leak(leaks: Tensor) -> None:
+def refuse_leak(leaks: HostCopy) -> None:
     """`leaks` is one boolean. A compiled graph cannot raise Python's errors, so it gets an assertion."""
-    if has_values(leaks):
-        if leaks:
-            raise ValueError(LEAK_MESSAGE)
-    elif torch.compiler.is_compiling() and not torch.compiler.is_exporting():
-        torch._assert_async(~leaks, LEAK_MESSAGE)
+    if leaks.read():
+        raise ValueError(LEAK_MESSAGE)
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        torch._assert_async(~leaks.tensor, LEAK_MESSAGE)
 
 
 def visible_positions(attention_mask: Tensor, perm_mask: Tensor | None, causal: bool) -> Tensor:

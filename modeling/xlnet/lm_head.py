@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..checks import is_tracing, padding_mask
+from ..checks import HostCopy, check_tokens, is_tracing, padding_mask
 from ..fast.fast_modules import with_fast_ops
 from ..heads.arguments import head_of
 from ..heads.generation import MemoryGenerationMixin, keep_positions
@@ -96,41 +96,48 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
         recurrence = {"resets": resets, "detach_mems": detach_mems}
         if type(self.transformer) is stock.XLNetModel and (target_positions is not None or input_q is not None):
             raise ValueError("The body is transformers' own XLNetModel, which would ignore these targets. Load ours.")
+        predicted, leaks = None, None
+        if labels is not None:
+            batch, length = check_tokens(input_ids, inputs_embeds, self.config)
+            is_token, positions = padding_mask(attention_mask, input_mask, batch, length), None
+            if target_mapping is not None or target_positions is not None:
+                positions = positions_to_predict(target_mapping, target_positions, batch, length)
+            predicted = HostCopy(only_where(is_token if positions is None else positions >= 0, labels))
+            leaks = self._leaks(input_ids, predicted.tensor, is_token, perm_mask, positions, input_q is not None)
         base = self.transformer(*text, *switches, return_dict=True, **targets, **options, **recurrence)
         hidden = keep_positions(base.last_hidden_state, logits_to_keep)
         logits = with_fast_ops(self.lm_loss, hidden)(hidden)
-        if labels is None:
+        if predicted is None:
             has_no_order = self.config.attn_type == "bi" and perm_mask is None and target_positions is None
             if self.training and has_no_order and logits.requires_grad and not is_tracing():
                 # The caller computes the loss, and we cannot tell a masked-LM loss from a causal one.
                 warnings.warn(f"Unless your targets are masked out of the input, {LEAK_MESSAGE}", stacklevel=2)
             return LanguageModelOutput(logits=logits, **passed_on(base))
-        tokens = cast(Tensor, inputs_embeds if input_ids is None else input_ids)
-        batch, length = tokens.shape[:2]
-        is_token = padding_mask(attention_mask, input_mask, batch, length)
-        positions = positions_to_predict(target_mapping, target_positions, batch, length)
-        labels = only_where(is_token if positions is None else positions >= 0, labels)
-        losses = label_losses(logits, labels)
-        if input_ids is not None and (positions is not None or labels.shape == input_ids.shape):
-            self._refuse_visible_labels(input_ids, labels, is_token, perm_mask, positions, input_q is not None)
-        loss = mean_loss(losses, labels, num_items_in_batch)
+        losses = label_losses(logits, predicted)
+        if leaks is not None:
+            refuse_leak(leaks)
+        loss = mean_loss(losses, predicted.tensor, num_items_in_batch)
         return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **passed_on(base))
 
-    def _refuse_visible_labels(
+    def _leaks(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None,
         labels: Tensor,
         attention_mask: Tensor | None,
         perm_mask: Tensor | None,
         targets: Tensor | None,
         queries_everywhere: bool,
-    ) -> None:
-        device = input_ids.device
+    ) -> HostCopy | None:
+        """Whether the model can see its labels. A wrong shape gives None, and is reported by a later check."""
+        if input_ids is None or labels.shape != (input_ids if targets is None else targets).shape:
+            return None
+        (batch, length), device = input_ids.shape, input_ids.device
+        if perm_mask is not None and perm_mask.shape not in ((batch, length, length), (1, length, length)):
+            return None
         mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.to(device)
         visible, labels = visible_positions(mask, perm_mask, self.config.attn_type == "uni"), labels.to(device)
         if targets is None and queries_everywhere:
-            targets = torch.arange(input_ids.shape[1], device=device).expand_as(input_ids)
+            targets = torch.arange(length, device=device).expand_as(input_ids)
         if targets is None:
-            refuse_leak(content_stream_leaks(input_ids, labels, mask, visible))
-        elif targets.shape == labels.shape:
-            refuse_leak(query_stream_leaks(input_ids, labels, targets.to(device), visible, self.config.n_layer))
+            return HostCopy(content_stream_leaks(input_ids, labels, mask, visible))
+        return HostCopy(query_stream_leaks(input_ids, labels, targets.to(device), visible, self.config.n_layer))

@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers.activations import get_activation
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.xlnet import modeling_xlnet as stock
@@ -14,7 +15,7 @@ from transformers.models.xlnet import modeling_xlnet as stock
 from ..attention.masks import Mask
 from ..attention.relative import Attend, Biases, encode_distances, naive_attention, split_heads
 from ..attention.resets import with_resets
-from ..checks import check_resets, check_shape, check_tokens, check_unset, padding_mask, size
+from ..checks import HostCopy, check_ids, check_resets, check_shape, check_tokens, has_values, padding_mask, size
 from ..fast.attention import ATTENTION_KERNELS
 from ..fast.dispatch import choose_fast_path, with_kv_cache_in_generate
 from ..layers import mark_used
@@ -24,7 +25,7 @@ from ..pretrained import config_fields
 from .config import XLNetConfig
 from .pretrained import XLNetPreTrainedModel
 from .projections import accept_either_form, use_linear_layers
-from .targets import positions_to_predict
+from .targets import check_targets, positions_to_predict
 
 LIVE_LAYERS: WeakSet["XLNetLayer"] = WeakSet()
 """For translating the optimizer states of earlier formats, which know parameters only by their position."""
@@ -213,7 +214,9 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
             detach_mems: False keeps the returned `mems` in the autograd graph, so that later segments train this one.
         """
         config = self.config
-        check_unset(head_mask=head_mask, position_ids=position_ids)
+        if head_mask is not None or position_ids is not None:
+            name = "position_ids" if head_mask is None else "head_mask"
+            raise ValueError(f"This model has no use for {name}: leave it out, or pass None.")
         batch, length = check_tokens(input_ids, inputs_embeds, config)
         output_attentions = config.output_attentions if output_attentions is None else output_attentions
         output_hidden_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
@@ -221,22 +224,29 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
         if bi_data and batch % 2:
             raise ValueError(f"bi_data needs an even batch size, half forwards and half reversed, but it is {batch}.")
 
-        padding, targets = padding_mask(attention_mask, input_mask, batch, length), None
+        ids, targets = None if input_ids is None else HostCopy(input_ids), None
         if target_mapping is not None or target_positions is not None:
             targets = positions_to_predict(target_mapping, target_positions, batch, length)
+        targets_copy = None if targets is None else HostCopy(targets)
         content, query = self._first_states(input_ids, inputs_embeds, targets, input_q)
-        memory, memory_len, memory_mask = as_memory(mems, len(self.layer), content)
-        mask = Mask.of_padding(content, padding, memory_len, memory_mask)
-        mask = self._content_mask(mask, content, perm_mask, token_type_ids, resets)
-        query_mask = None if query is None else mask.for_queries_at(targets, sees_self=False)
+        memory, memory_padding = as_memory(mems, len(self.layer), content)
         kept_len = self._kept_len(use_cache if use_mems is None else use_mems, mem_len)
+        streams, needs_plain_layers = [content, query], output_attentions or output_hidden_states
+        fast_path = choose_fast_path(self, self.layer, self.dropout, streams, memory, kept_len, needs_plain_layers)
+
+        reset_flags = None if resets is None else check_resets(resets, content)
+        mask = Mask.of_padding(content, padding_mask(attention_mask, input_mask, batch, length), *memory_padding)
+        mask = self._content_mask(mask, batch, perm_mask, token_type_ids, reset_flags)
+        query_mask = None if query is None else mask.for_queries_at(targets, sees_self=False)
+        if ids is not None:
+            check_ids("input_ids", ids, config.vocab_size, f"the vocabulary has {config.vocab_size} tokens")
+        if targets_copy is not None:
+            check_targets(targets_copy, length, is_from_mapping=target_mapping is not None)
         reuse_len = config.reuse_len if reuse_len is None else reuse_len
         recurrence = Recurrence(memory, content, len(self.layer), mask, kept_len, reuse_len, detach_mems)
         attend = naive_attention if output_attentions else ATTENTION_KERNELS[config._attn_implementation]
-
-        needs_plain_layers = output_attentions or output_hidden_states
-        if fast_path := choose_fast_path(self, self.layer, self.dropout, recurrence, needs_plain_layers):
-            return BaseOutput(*fast_path.run([content, query], attend, query_mask, bi_data))
+        if fast_path is not None:
+            return BaseOutput(*fast_path.run(recurrence, attend, query_mask, bi_data))
 
         recurrence = with_kv_cache_in_generate(self, recurrence, bi_data)
         positions = self.dropout(encode_distances(mask.distance_range, content, config.clamp_len, bi_data))
@@ -247,16 +257,19 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
             hidden_states += [content, query] if output_hidden_states else []
             attentions += [weights] if output_attentions else []
         last = self.dropout(content if query is None else query)
-        streams: Any = hidden_states[::2] if query is None else hidden_states
-        return BaseOutput(last, recurrence.next_mems(), tuple(streams) or None, tuple(attentions) or None)
+        all_states: Any = hidden_states[::2] if query is None else hidden_states
+        return BaseOutput(last, recurrence.next_mems(), tuple(all_states) or None, tuple(attentions) or None)
 
     def _first_states(
         self, input_ids: Tensor | None, inputs_embeds: Tensor | None, targets: Tensor | None, input_q: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The content stream starts from the tokens. The query stream knows where they are, but not what."""
-        if inputs_embeds is None:
+        if input_ids is not None:
+            if has_values(input_ids):  # They are checked later. Until then, a wrong one must not crash the GPU.
+                input_ids = input_ids.clamp(0, self.config.vocab_size - 1)
             content = self.word_embedding(input_ids)
         else:
+            assert inputs_embeds is not None
             content = mark_used(inputs_embeds, *self.word_embedding.parameters())
         query = None
         if targets is not None:
@@ -271,21 +284,19 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
     def _content_mask(
         self,
         mask: Mask,
-        content: Tensor,
+        batch: int,
         perm_mask: Tensor | None,
         token_type_ids: Tensor | None,
-        resets: Tensor | None,
+        resets: HostCopy | None,
     ) -> Mask:
         """Add the direction, the factorization order (section 2.3) and the segments (2.5) to the padding's `mask`."""
-        config, batch, length = self.config, content.shape[0], mask.segment_len
+        config, length = self.config, mask.segment_len
         # In a row without memory, padding counts as distance, as it does in the authors' code.
-        if mask.key_mask is not None and resets is not None:
-            mask = mask.skipping_padding()
-        elif mask.key_mask is not None and mask.memory_len:
-            mask = mask.skipping_padding(rows=mask.key_mask[:, : mask.memory_len].any(dim=1))
+        if mask.key_mask is not None and (resets is not None or mask.memory_len):
+            mask = mask.skipping_padding(only_after_memory=resets is None)
         if config.attn_type == "uni":
             mask = replace(mask.within_memory_length() if config.same_length else mask, causal=True)
-            mask = with_resets(mask, check_resets(resets, content), 0, config.same_length)
+            mask = with_resets(mask, resets, 0, config.same_length)
         elif resets is not None:
             raise ValueError('resets needs a model that reads from left to right, but attn_type is "bi", not "uni".')
         if perm_mask is not None:
@@ -295,7 +306,10 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
             mask = replace(mask, perm_mask=perm_mask.to(mask.device, torch.bool))
         if token_type_ids is not None:
             check_shape("token_type_ids", token_type_ids, batch, length)
-            mask = replace(mask, segment_ids=nn.functional.pad(token_type_ids.to(mask.device), (mask.memory_len, 0)))
+            segment_ids = token_type_ids.to(mask.device)
+            mask = replace(
+                mask, segment_ids=F.pad(segment_ids, (mask.memory_len, 0)) if mask.memory_len else segment_ids
+            )
         return mask
 
     def _kept_len(self, use_mems: bool | None, mem_len: int | None) -> int | None:

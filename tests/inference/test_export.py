@@ -101,3 +101,17 @@ def test_torchscript_carries_the_memory_as_one_tensor(cls):
     for _ in range(2):
         (actual, states), (expected, mems) = traced(input_ids=ids, mems=states), model(ids, mems=mems)
         close(actual, expected)
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetForSequenceClassification])
+def test_compiled_training_with_mems_gets_whole_graphs_and_few_of_them(cls):
+    torch.compiler.reset()
+    model, graphs, mems = tiny(cls, n_layer=1, use_mems_train=True, zero_init_mems=False).train(), [], None
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+    for length in (5, 7, 6, 9, 8, 11, 5, 12, 10):
+        inputs = labelled(cls, padded([tokens(length), tokens(3)], "right"))
+        expected, output = model(**inputs, mems=mems), compiled(**inputs, mems=mems)
+        close((output.loss, list(output.mems)), (expected.loss, list(expected.mems)))
+        output.loss.backward()
+        mems = compiled(**inputs, mems=mems).mems
+    assert len(graphs) <= 4

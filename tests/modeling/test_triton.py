@@ -21,8 +21,14 @@ def test_in_the_interpreter():
     assert "21 passed" in python("-m", "pytest", "-q", checks, TRITON_INTERPRET=1).stdout
 
 
-def test_the_gpu_benchmark_rehearses():
-    assert "XLNet-base after 512 tokens" in python(ROOT / "benchmarks/gpu.py", "--rehearse").stdout
+def test_the_gpu_benchmark_rehearses(tmp_path):
+    python(ROOT / "benchmarks/gpu.py", "--rehearse", "--output", tmp_path / "results")
+    assert len((tmp_path / "results").read_text().splitlines()) == 9
+
+
+def test_the_gpu_checks_rehearse():
+    checks = ROOT / "tests/modeling/test_on_gpu.py"
+    assert "16 passed" in python("-m", "pytest", "-q", "-m", "gpu", checks, TRANSFORMERS_XL_REHEARSE=1).stdout
 
 
 def signature(argument):
