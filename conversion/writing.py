@@ -1,16 +1,15 @@
 """Checking converted weights against their model, and writing the folder all at once."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
 
 from ..hub.cards import CARD, cards_in
 from ..hub.model_files import TOKENIZER_FILES, VOCABULARIES, free_name, model_files, superseded
+from ..saving import LOCK, STAGING, commit, locked, recover, staging_in
 from .checkpoint import ConversionError, Converted
 
 
@@ -40,35 +39,24 @@ def check_destination(source: Path, dest: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{dest} holds the source itself. Choose another folder.")
     if (dest / "adapter_config.json").exists():
         raise FileExistsError(f"{dest} holds an adapter, which would hide a model saved there. Choose another folder.")
-    if dest.is_dir() and any(dest.iterdir()) and not overwrite:
+    recover(dest)
+    if dest.is_dir() and {path.name for path in dest.iterdir()} - {LOCK, STAGING} and not overwrite:
         raise FileExistsError(f"{dest} exists and is not empty. Pass --overwrite to replace the model in it.")
 
 
 @contextmanager
 def staged(dest: Path) -> Iterator[Path]:
-    """Yield a folder that takes the place of `dest` if all goes well. Files in `dest` that are no model's are kept."""
-    dest = dest.resolve()
-    with TemporaryDirectory(prefix=f".{dest.name}-", dir=nearest_folder(dest.parent)) as scratch:
-        new = Path(scratch, "new")
-        new.mkdir()
+    """Yield a folder whose files replace the model in `dest` if all goes well. Other files there are kept."""
+    with locked(dest), staging_in(dest) as new:
         yield new
-        dest.parent.mkdir(parents=True, exist_ok=True)
-        if not dest.exists():
-            new.rename(dest)
-            return
         old, cards = model_files(dest), cards_in(dest)
         stale = set(superseded(old, model_files(new)))
         if "config.json" not in old:  # Then a file with the name of some weights is the user's.
             stale &= set(TOKENIZER_FILES)
         elif not (new / "tokenizer.json").exists():  # The old model's tokenizer would not fit the new one.
             stale |= set(old) & {*TOKENIZER_FILES, *VOCABULARIES}
-        (new / CARD).rename(new / free_name(CARD, dest, [card.name for card in cards]))
-        # The config goes first and comes last, so that the folder never passes for a model while it is a mixture.
-        (dest / "config.json").unlink(missing_ok=True)
-        for name in stale:
-            (dest / name).unlink(missing_ok=True)
-        for file in sorted(new.iterdir(), key=lambda path: path.name == "config.json"):
-            shutil.move(file, dest / file.name)
+        (new / CARD).replace(new / free_name(CARD, dest, [card.name for card in cards]))
+        commit(dest, stale)
 
 
 def nearest_folder(path: Path) -> Path:

@@ -89,7 +89,7 @@ def test_imports_point_one_way():
     allowed = {
         "modeling": ("modeling.",),
         "tokenization": ("tokenization.", "modeling.remote_code.", "modeling.privacy."),
-        "conversion": ("conversion.", "hub.cards.", "hub.model_files.", "modeling.", "tokenization."),
+        "conversion": ("conversion.", "hub.cards.", "hub.model_files.", "modeling.", "saving.", "tokenization."),
     }
     wrong = []
     for file, (_, part, *_) in SOURCES.items():

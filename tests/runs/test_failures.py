@@ -1,25 +1,24 @@
 """Whatever goes wrong, it is reported, and the folder keeps a whole model and a whole checkpoint."""
 
-import errno
-import os
 import random
 import shutil
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import cli_error, close
+from file_systems import DISK, Killed
+from helpers import REFERENCE, cli_error, close
 from short_runs import OPTIONS, SMALL, after_step, contents, logged, resume, run, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments, modeling_utils
 
 import transformers_xl as xl
+from transformers_xl import saving
+from transformers_xl.conversion import converter
 from transformers_xl.language import memory_trainer
 from transformers_xl.runs import output
+from transformers_xl.runs.loading import load_config
 from transformers_xl.runs.record import whole_checkpoint
-
-CHANGES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink")
 
 
 def spoil(model):
@@ -92,17 +91,6 @@ def test_overwriting_deletes_only_once_the_new_work_is_safe():
     close(weights(), start, 0)
 
 
-def test_a_file_system_without_links(monkeypatch):
-    def refuse(*args, **kwargs):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
-    run("train")
-    monkeypatch.setattr(Path, "hardlink_to", refuse)
-    run("pretrain", overwrite_output_dir=True)
-    assert AutoModelForCausalLM.from_pretrained("out").config.model_type == "xlnet"
-    assert not list(Path("out").rglob("*transfo_xl.py"))
-
-
 def test_several_gpus_without_a_launcher_use_one(monkeypatch, caplog):
     run("train", "whole")
     original = TrainingArguments.__post_init__
@@ -111,55 +99,31 @@ def test_several_gpus_without_a_launcher_use_one(monkeypatch, caplog):
     assert logged() == logged("whole") and "torchrun --nproc-per-node 4" in caplog.text
 
 
-class Killed(BaseException):
-    pass
-
-
-class Disk:
-    """Fails at one change under a folder: for that one only, as a full disk may, or for good, as a kill does."""
-
-    def __init__(self):
-        self.folder = None
-        sys.addaudithook(self.audit)  # It sees every change that Python makes, and cannot be removed.
-
-    def arm(self, folder, at, kills=False):
-        self.folder, self.at, self.kills, self.count = str(folder), at, kills, 0
-
-    def audit(self, event, arguments):
-        if not self.folder:
-            return
-        if event == "open" and arguments[2] & os.O_WRONLY:
-            self.change(arguments[0], writes=True)
-        elif event in CHANGES and not (event == "os.mkdir" and os.path.isdir(arguments[0])):  # noqa: PTH112
-            inside_rmtree = event in ("os.remove", "os.rmdir") and arguments[1] not in (-1, None)
-            self.change(self.folder if inside_rmtree else arguments[event == "os.symlink"])
-
-    def change(self, path, writes=False):
-        if not self.folder or not str(path).startswith(self.folder):
-            return
-        self.count += 1
-        if self.count == self.at and writes:
-            folder, self.folder = self.folder, None
-            Path(path).write_bytes(b"half")
-            self.folder = folder
-        if self.count == self.at or (self.kills and self.count > self.at):
-            raise Killed if self.kills else OSError(errno.ENOSPC, "No space left on device")
-
-    def native(self, save):
-        """torch and safetensors write without Python."""
-
-        def failing(content, path, *args, **kwargs):
-            self.change(path, writes=True)
-            return save(content, path, *args, **kwargs)
-
-        return failing
-
-
-def test_a_failure_at_any_write_rename_or_delete_loses_nothing(tmp_path, monkeypatch):
-    disk, out, draw = Disk(), tmp_path / "out", random.Random(0)
-    for module, name in ((torch, "save"), (modeling_utils, "safe_save_file"), (memory_trainer, "save_file")):
-        monkeypatch.setattr(module, name, disk.native(getattr(module, name)))
+@pytest.fixture
+def disk(monkeypatch):
+    """It has neither links nor renaming of folders, and sees what torch and safetensors write without Python."""
+    savers = [(torch, "save"), (modeling_utils, "safe_save_file"), (memory_trainer, "save_file")]
+    for module, name in (*savers, (converter, "save_file")):
+        monkeypatch.setattr(module, name, DISK.native(getattr(module, name)))
     monkeypatch.setattr(output, "draw_loss", lambda history, path: path.write_bytes(b"slow to draw"))
+    return DISK
+
+
+def model_in(folder):
+    return {name: Path(folder, name).read_bytes() for name in output.MODEL_FILES if Path(folder, name).exists()}
+
+
+def recovered(folder, models):
+    """Which of the models is in a folder after a failure. Until it is recovered, it is whole or has no weights."""
+    left = model_in(folder)
+    assert any(left.items() <= model.items() for model in models)
+    assert left in models or "model.safetensors" not in left
+    load_config(folder)
+    return models.index(model_in(folder))
+
+
+def test_a_failure_at_any_write_rename_or_delete_loses_nothing(tmp_path, disk):
+    out, draw = tmp_path / "out", random.Random(0)
     run("train", "old", max_steps=1, tokenizer="char", config_overrides=SMALL | {"d_model": 8})
     Path("old/notes.txt").write_text("mine")
 
@@ -167,14 +131,8 @@ def test_a_failure_at_any_write_rename_or_delete_loses_nothing(tmp_path, monkeyp
         """A checkpoint takes the place of the old run's, the next rotates it away, and then the model is saved."""
         shutil.rmtree(out, ignore_errors=True)
         shutil.copytree("old", out)
-        disk.arm(out, at, kills)
-        try:
+        with disk.mounted(out, at, kills):
             run("train", out, max_steps=2, save_steps=1, save_total_limit=1, overwrite_output_dir=True)
-        finally:
-            disk.folder = None
-
-    def model_in(folder):
-        return [Path(folder, name).read_bytes() for name in output.MODEL_FILES]
 
     replace_old(at=0)
     changes, models = disk.count, [model_in("old"), model_in(out)]
@@ -183,15 +141,60 @@ def test_a_failure_at_any_write_rename_or_delete_loses_nothing(tmp_path, monkeyp
     for at in range(1, changes + 1):
         with suppress(OSError, Killed):
             replace_old(at, kills=draw.random() < 0.5)
-        assert model_in(out) in models and (out / "notes.txt").exists(), at
+        was_cut = (out / saving.STAGING / saving.JOURNAL).exists()
+        left = shutil.copytree(out, f"left-{at}") if was_cut else out
+        which = recovered(out, models)
+        assert (out / "notes.txt").exists(), at
         checkpoint = whole_checkpoint(out)
         checkpoints.append((checkpoint.path.name, checkpoint.record.options["tokenizer"]))
-        links = [path for path in out.rglob("*") if path.is_symlink()]
-        if (state := (checkpoints[-1], models.index(model_in(out)), bool(links))) not in seen or draw.random() < 0.05:
+        if (state := (checkpoints[-1], which, was_cut)) not in seen or draw.random() < 0.05:
             seen.add(state)
             assert AutoModelForCausalLM.from_pretrained(out).config.vocab_size == len(
                 AutoTokenizer.from_pretrained(out)
             )
-            resume("train", out)
-            assert model_in(out)[:3] == models[checkpoints[-1][1] is None][:3], at
+            resume("train", left)  # A resume recovers the folder by itself.
+            ended, expected = model_in(left), models[checkpoints[-1][1] is None]
+            assert all(ended[name] == expected[name] for name in output.MODEL_FILES[:3]), at
     assert set(checkpoints) == {("checkpoint-1", "char"), ("checkpoint-1", None), ("checkpoint-2", None)}
+
+
+@pytest.mark.parametrize("kills", [False, True])
+def test_a_failure_anywhere_in_convert_loses_nothing(kills, tmp_path, disk):
+    out, outcomes = tmp_path / "out", set()
+    xl.convert(REFERENCE / "txl-tf-wt103", "old")
+
+    def replace_old(at):
+        shutil.rmtree(out, ignore_errors=True)
+        shutil.copytree("old", out)
+        with disk.mounted(out, at, kills):
+            xl.convert(REFERENCE / "txl-hf4-classifier", out, overwrite=True)
+
+    replace_old(at=0)
+    models = [model_in("old"), model_in(out)]
+    for at in range(1, disk.count + 1):
+        with suppress(OSError, Killed):
+            replace_old(at)
+        outcomes.add(recovered(out, models))
+    assert outcomes == {0, 1}
+
+
+def test_recovery_may_itself_be_killed(tmp_path, disk):
+    out, names = tmp_path / "out", ("config.json", "model.safetensors", "tokenizer.json")
+    old, new = dict.fromkeys(names, b"old"), dict.fromkeys(names[:2], b"new")
+
+    def save(files, stale=()):
+        with saving.locked(out), saving.staging_in(out) as staging:
+            for name, content in files.items():
+                (staging / name).write_bytes(content)
+            saving.commit(out, stale)
+
+    for first in range(1, 30):
+        for second in range(1, 12):
+            save(old)
+            with suppress(Killed), disk.mounted(out, first, kills=True):
+                save(new, stale=names)
+            with suppress(Killed), disk.mounted(out, second, kills=True):
+                saving.recover(out)
+            saving.recover(out)
+            assert model_in(out) in (old, new), (first, second)
+    assert model_in(out) == new

@@ -2,16 +2,17 @@
 
 import json
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from transformers import PreTrainedConfig
 
+from ..display import command_line
 from ..modeling.privacy import open_repository
-from ..runs.folders import written_by_us
+from ..runs.manifest import written_by_us
 from ..runs.record import Record
+from ..saving import recover
 from .cards import CARD, cards_in, is_hub_id, is_our_card, model_card, renamed
 from .model_files import CONFIGS, WEIGHTS, model_files, superseded
 
@@ -63,6 +64,7 @@ def push_folder(
     message: str = "Upload the model",
 ) -> tuple[dict[str, str], Any]:
     """The result that commands print, and the Hub's `CommitInfo`. `private` is what `wants_privacy` returns."""
+    recover(folder)
     names = model_files(folder) if folder.is_dir() else []
     if not {"config.json", "adapter_config.json"} & set(names):
         raise FileNotFoundError(f"{folder} is no model folder: it has no config.json.")
@@ -89,7 +91,8 @@ def push_folder(
         again += ["--revision", revision] if revision else []
         cause = " ".join(str(error).split()) or type(error).__name__
         raise PushError(
-            f"Could not push to {repo_id}: {cause} The model is whole in {folder}. To push again: {shlex.join(again)}"
+            f"Could not push to {repo_id}: {cause} The model is whole in {folder}. "
+            f"To push again: {command_line(again)}"
         ) from error
     return {"url": f"{api.endpoint}/{repo_id}", "visibility": "private" if is_private else "public"}, commit
 

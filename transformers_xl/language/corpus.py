@@ -5,13 +5,12 @@ import json
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +20,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from transformers import PreTrainedTokenizerBase
 
 from ..reading.files import PathLike
+from ..saving import replacing
 from .encoding import DOCUMENT, encoded, end_token_of, reads_lines, tokenizer_facts
 from .sources import Paths, Source
 
@@ -143,7 +143,7 @@ class Corpus:
             _write(source, tokenizer, files)
         length = begins.stat().st_size
         end = None if reads_lines(tokenizer) else end_token_of(tokenizer)
-        parts, share = [_Part.in_file(ids, "<i4", length)], int(unknown.read_text()) / max(length, 1)
+        parts, share = [_Part.in_file(ids, "<i4", length)], int(unknown.read_bytes()) / max(length, 1)
         return cls(source.name, parts, _Part.in_file(begins, np.int8, length), end, share)
 
     def __len__(self) -> int:
@@ -243,15 +243,11 @@ def _private_cache() -> Path:
 
 def _write(source: Source, tokenizer: PreTrainedTokenizerBase, files: Sequence[Path]) -> None:
     """Write the ids, what each begins, and the number of unknown ones. The files get their names once all are whole."""
-    with TemporaryDirectory(dir=files[0].parent) as folder:
-        drafts, unknown = [Path(folder, file.name) for file in files], 0
-        for draft in drafts:
-            draft.touch(0o600)
+    with ExitStack() as stack:
+        drafts, unknown = [stack.enter_context(replacing(file, private=True)) for file in files], 0
         with drafts[0].open("wb") as ids_file, drafts[1].open("wb") as begins_file:
             for ids, begins, unknown_in_run in encoded(source, tokenizer):
                 ids_file.write(np.array(ids, "<i4").tobytes())
                 begins_file.write(bytes([begins]).ljust(len(ids), b"\0"))
                 unknown += unknown_in_run
-        drafts[2].write_text(str(unknown))
-        for draft, file in zip(drafts, files, strict=True):
-            draft.replace(file)
+        drafts[2].write_text(str(unknown), encoding="utf-8")

@@ -5,15 +5,16 @@ import json
 import math
 import pickle
 import re
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import pyarrow
 from pyarrow import parquet
+
+from ..saving import replacing
 
 Record = Mapping[str, Any]
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".ndjson", ".txt", "")
@@ -33,20 +34,23 @@ def check_target(path: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{path} exists. Pass --overwrite to replace it.")
 
 
-def write_table(path: Path, records: Iterable[Record], quoted: bool = True) -> None:
-    """The file appears only when it is whole. Text that a spreadsheet would run gets an apostrophe in CSV and TSV."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-        draft, suffix = Path(folder, "table"), path.suffix.lower()
+def write_table(
+    path: Path, records: Iterable[Record], quoted: bool = True, types: Mapping[str, Any] | None = None
+) -> None:
+    """The file appears only when it is whole. Text that a spreadsheet would run gets an apostrophe in CSV and TSV.
+
+    `types` has the Arrow types of the columns that had one in the input. It is read after the last record.
+    """
+    folder, suffix = path.resolve().parent, path.suffix.lower()
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft, TemporaryFile(dir=folder) as scratch:  # The usual folder for those may be in RAM.
         if suffix == ".parquet":
-            _write_parquet(draft, records)
+            _write_parquet(draft, _Spool(scratch, records), types or {})
         elif suffix in (".json", ".jsonl", ".ndjson"):
             _write_json(draft, records, is_array=suffix == ".json")
         else:
-            _write_delimited(draft, records, "\t" if suffix == ".tsv" else ",", quoted)
-        if path.exists():  # The file that is replaced may have been private.
-            shutil.copymode(path, draft)
-        draft.replace(path.resolve())
+            spool = _Spool(scratch, (dict(_cells(plain(record))) for record in records))
+            _write_delimited(draft, spool, "\t" if suffix == ".tsv" else ",", quoted)
 
 
 def plain(value: object) -> Any:
@@ -71,22 +75,20 @@ def _write_json(path: Path, records: Iterable[Record], is_array: bool) -> None:
 class _Spool:
     """Records on disk. A header or a schema comes first in its file, but only the last record settles it."""
 
-    def __init__(self, path: Path, records: Iterable[Record]) -> None:
-        self.path, self.chunks, remaining = path, 0, iter(records)
+    def __init__(self, file: IO[bytes], records: Iterable[Record]) -> None:
+        self.file, self.chunks, remaining = file, 0, iter(records)
         self.columns: dict[str, None] = {}
-        with path.open("wb") as file:
-            while chunk := list(islice(remaining, CHUNK)):
-                self.columns |= dict.fromkeys(chain.from_iterable(chunk))
-                pickle.dump(chunk, file)
-                self.chunks += 1
+        while chunk := list(islice(remaining, CHUNK)):
+            self.columns |= dict.fromkeys(chain.from_iterable(chunk))
+            pickle.dump(chunk, file)
+            self.chunks += 1
 
     def __iter__(self) -> Iterator[list[Record]]:
-        with self.path.open("rb") as file:
-            yield from (pickle.load(file) for _ in range(self.chunks))
+        self.file.seek(0)
+        return (pickle.load(self.file) for _ in range(self.chunks))
 
 
-def _write_delimited(path: Path, records: Iterable[Record], delimiter: str, quoted: bool) -> None:
-    spool = _Spool(path.with_name("spool"), (dict(_cells(plain(record))) for record in records))
+def _write_delimited(path: Path, spool: _Spool, delimiter: str, quoted: bool) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         # Every text is quoted, so that no spreadsheet finds a formula behind a separator of its own locale.
         style: dict[str, Any] = {"quoting": csv.QUOTE_NONNUMERIC} if quoted else {"lineterminator": "\n"}
@@ -98,9 +100,9 @@ def _write_delimited(path: Path, records: Iterable[Record], delimiter: str, quot
 def _cells(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """An object gets a column for each of its keys, and a list is one cell."""
     for name, value in record.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value:
             yield from _cells(value, f"{prefix}{name}.")
-        elif isinstance(value, list):
+        elif isinstance(value, (list, dict)):
             spaced = name in SPACED_LISTS
             yield prefix + name, " ".join(map(str, value)) if spaced else json.dumps(value, ensure_ascii=False)
         else:
@@ -111,23 +113,33 @@ def _inert(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
 
-def _write_parquet(path: Path, records: Iterable[Record]) -> None:
-    spool = _Spool(path.with_name("spool"), records)
-    types: dict[str, Any] = dict.fromkeys(spool.columns, pyarrow.null())
-    mixed: set[str] = set()
+def _write_parquet(path: Path, spool: _Spool, known: Mapping[str, Any]) -> None:
+    types = dict.fromkeys(spool.columns.keys() - known.keys(), pyarrow.null())
     for chunk in spool:
-        for name in types.keys() - mixed:
-            try:
-                kinds = types[name], pyarrow.array([record.get(name) for record in chunk]).type
-                schemas = [pyarrow.schema({name: kind}) for kind in kinds]
-                types[name] = pyarrow.unify_schemas(schemas, promote_options="permissive").types[0]
-            except (pyarrow.ArrowException, OverflowError):  # A column of JSON may hold numbers and text.
-                types[name] = pyarrow.string()
-                mixed.add(name)
+        types = {name: _widened(kind, [row.get(name) for row in chunk]) for name, kind in types.items()}
+    as_text = {name for name, kind in types.items() if kind is None or _has_empty_struct(kind)}
+    types |= {**known, **dict.fromkeys(as_text, pyarrow.string())}
 
-    def cell(record: Record, name: str) -> object:
-        return str(record[name]) if name in mixed and record.get(name) is not None else record.get(name)
+    def cell(value: object, name: str) -> object:
+        is_verbatim = name not in as_text or value is None or isinstance(value, str)
+        return value if is_verbatim else json.dumps(plain(value), ensure_ascii=False)
 
-    with parquet.ParquetWriter(path, schema := pyarrow.schema(types)) as writer:
+    schema = pyarrow.schema({name: types[name] for name in spool.columns})
+    with path.open("wb") as file, parquet.ParquetWriter(file, schema) as writer:
         for chunk in spool:
-            writer.write_table(pyarrow.table({name: [cell(row, name) for row in chunk] for name in types}, schema))
+            columns = {name: [cell(row.get(name), name) for row in chunk] for name in spool.columns}
+            writer.write_table(pyarrow.table(columns, schema))
+
+
+def _widened(kind: Any, values: list[object]) -> Any:
+    """The Arrow type that also holds these values. None if there is none: JSON may mix numbers and text."""
+    try:
+        schemas = [pyarrow.schema({"": own}) for own in (kind, pyarrow.array(values).type) if kind is not None]
+        return pyarrow.unify_schemas(schemas, promote_options="permissive").types[0] if schemas else None
+    except (pyarrow.ArrowException, OverflowError):
+        return None
+
+
+def _has_empty_struct(kind: Any) -> bool:
+    """Parquet cannot store JSON's `{}`."""
+    return kind == pyarrow.struct([]) or any(_has_empty_struct(kind.field(i).type) for i in range(kind.num_fields))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainingArguments
 
-from . import folders
-from .processes import from_all, mirror, staging_in, writes_to
+from ..saving import commit, remove
+from .manifest import write_manifest
+from .processes import from_all, holding, mirror, staging_in
 from .progress import without_library_bars
 from .record import FORMAT, STATE, Checkpoint, Record, checkpoints_in, whole_checkpoint
 from .supported import EVERY_TRAINER, Rules, check_arguments, set_metric_direction
@@ -53,6 +54,11 @@ class ResumingTrainer(UploadingTrainer):
             resume_from_checkpoint: A checkpoint. True, or a run's folder, stands for its last whole one.
                 By default it is the one in the arguments.
         """
+        # A job holds its folder from its first check to its last file.
+        with nullcontext(self.is_writer) if self.record.job else holding(self.folder) as self.is_writer:
+            return self._train_from(resume_from_checkpoint, *args, **kwargs)
+
+    def _train_from(self, resume_from_checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
         path = None
         if resume_from_checkpoint is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
@@ -68,7 +74,6 @@ class ResumingTrainer(UploadingTrainer):
                 logger.warning("There is no checkpoint in %s, so training starts from the beginning.", asked)
         self._resume_own_state(path)
         self.watch.reset(path)
-        self.is_writer = writes_to(self.folder)
         # Trainer would rotate by the files' dates, and remove any folder whose name starts like a checkpoint's.
         self._limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:
@@ -148,7 +153,7 @@ class ResumingTrainer(UploadingTrainer):
         path = folder / f"checkpoint-{state.global_step}"
         serial = max(from_all(max((found.record.serial for found in checkpoints_in(folder)), default=0)))
         self.record = replace(self.record, serial=serial + 1)
-        with self.saving(path.name), staging_in(self.folder, self.is_writer) as staging:
+        with self.saving(path.name), staging_in(folder, self.is_writer) as staging:
             staged, self._staging = staging / path.name, staging
             try:
                 super()._save_checkpoint(model, trial)
@@ -162,8 +167,8 @@ class ResumingTrainer(UploadingTrainer):
                 self._complete(staged)
             mirror(staged, self.is_writer)
             if self.is_writer:
-                folder.mkdir(exist_ok=True)
-                folders.publish(staged, path, Checkpoint(path).files())
+                write_manifest(staged)
+                commit(folder, stale=Checkpoint(path).files())
         from_all(None)  # No node deletes a checkpoint before every node has the new one.
         self.watch.last_good = path
         self.push_checkpoint(path)
@@ -192,4 +197,4 @@ class ResumingTrainer(UploadingTrainer):
         kept = needed + spare[: max(0, limit - len(needed))]
         for checkpoint in reversed(found):
             if checkpoint not in kept and (self.record.job or checkpoint in own):
-                checkpoint.remove()
+                remove(folder, checkpoint.files())

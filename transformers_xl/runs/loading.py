@@ -9,6 +9,7 @@ from accelerate import PartialState
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..inference.quantization import quantize
+from ..saving import recover
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .presets import Preset
 
@@ -16,8 +17,9 @@ from .presets import Preset
 def locate(name: str | Path) -> str:
     """A local folder or a Hub id. What can only be a path must exist."""
     text = str(name)
-    if not Path(text).exists() and (text.startswith((".", "/", "~")) or text.count("/") > 1):
+    if not Path(text).exists() and (text.startswith((".", "/", "~")) or text.count("/") > 1 or "\\" in text):
         raise FileNotFoundError(f"There is no model or tokenizer at {text}.")
+    recover(Path(text))
     return text
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..hub.cards import CARD, model_card
 from ..hub.model_files import TOKENIZER_FILES, free_name
-from . import folders
+from ..saving import commit, files_in
 from .checkpoints import ResumingTrainer
+from .manifest import listed, write_manifest, written_by_us
 from .processes import from_all, mirror
 from .progress import draw_loss
 from .record import checkpoints_in
@@ -23,20 +24,18 @@ RESULTS, CURVE = "results.json", "loss.png"
 
 def model_files_in(folder: Path) -> list[str]:
     """The config, and the user's files that a model saved there would replace."""
-    ours = folders.listed(folder)
+    ours = listed(folder)
     return [name for name in MODEL_FILES if (folder / name).exists() and (name == "config.json" or name not in ours)]
 
 
 def check_folder(folder: Path, overwrite: bool, tokenizer: str | None) -> None:
     """Refuse a folder in which a new run would destroy something."""
-    if folder.is_file():
-        raise NotADirectoryError(f"{folder} is a file, so it cannot be the output folder.")
     present = model_files_in(folder)
     if tokenizer and Path(tokenizer).resolve() == folder.resolve():  # It is saved again as it is.
         present = [name for name in present if not name.startswith("tokenizer")]
     if "config.json" in present and b'"model_type"' not in (folder / "config.json").read_bytes():
         raise FileExistsError(f"{folder} has a config.json that is no model's. Move it, or choose another folder.")
-    if (folder / "adapter_config.json").exists() and "adapter_config.json" not in folders.listed(folder):
+    if (folder / "adapter_config.json").exists() and "adapter_config.json" not in listed(folder):
         raise FileExistsError(
             f"{folder} holds an adapter, which would hide a model saved there. Choose another folder."
         )
@@ -49,7 +48,7 @@ def check_folder(folder: Path, overwrite: bool, tokenizer: str | None) -> None:
 
 def replaceable(folder: Path) -> set[str]:
     """An earlier run's files."""
-    ours = folders.written_by_us(folder)
+    ours = written_by_us(folder)
     if (folder / "config.json").exists():  # Left there, these would be read as part of the new model.
         ours |= {*MODEL_FILES, *TOKENIZER_FILES}
     return ours
@@ -64,7 +63,7 @@ def save(
     card: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Add the model and its notes to what is in `staging`, and move it all in. Returns `results` with final paths."""
-    folder, extras = trainer.folder, folders.files_in(staging)
+    folder, extras = trainer.folder, files_in(staging)
     from_all(None)
     trainer.save_model(str(staging), _internal_call=True)
     if trainer.is_world_process_zero():
@@ -86,7 +85,7 @@ def save(
     names = {name: free_name(name, folder, ours) for name in extras}
     results = {key: _moved(value, staging, folder, names) for key, value in results.items()}
     if trainer.is_world_process_zero():
-        (staging / RESULTS).write_text(json.dumps(results, indent=2))
+        (staging / RESULTS).write_text(json.dumps(results, indent=2), encoding="utf-8")
         replace(trainer.record, results=results).write(staging)
     mirror(staging, trainer.is_writer)
     if trainer.is_writer:
@@ -94,7 +93,8 @@ def save(
             if free != name and (staging / name).exists():
                 logger.warning("%s is not this program's file, so the run's is saved as %s.", folder / name, free)
                 (staging / name).rename(staging / free)
-        folders.publish(staging, folder, stale=ours)
+        write_manifest(staging)
+        commit(folder, stale=ours)
     from_all(None)
     if trainer.is_writer:
         trainer.remove_old_checkpoints(folder)

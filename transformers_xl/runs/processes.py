@@ -1,10 +1,9 @@
 """What the processes of one run do together, whether or not their machines share a disk."""
 
 import os
-import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,10 +12,9 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 
-from .folders import files_in
+from .. import saving
 
 T = TypeVar("T")
-STAGING = ".transformers-xl-staging"
 CHUNK_BYTES = 2**26
 
 
@@ -41,16 +39,13 @@ def from_all(value: T) -> list[T]:
     return list(gather_object([value])) if is_distributed() else [value]
 
 
-def writes_to(folder: Path) -> bool:
+def _writes_to(folder: Path) -> bool:
     """True in one process for each disk that `folder` is on: the first to create a name there."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not is_distributed():
-        return True
     claim, claimed = folder / f".claim-{from_all(uuid.uuid4().hex)[0]}", False
     for my_turn in (rank() == 0, rank() != 0):
         if my_turn:
             with suppress(FileExistsError):
-                claim.mkdir()
+                claim.mkdir(parents=True)
                 claimed = True
         from_all(None)
     if claimed:
@@ -59,18 +54,20 @@ def writes_to(folder: Path) -> bool:
 
 
 @contextmanager
+def holding(folder: Path) -> Iterator[bool]:
+    """Lock a run's folder on every disk. Yields whether this is the process that changes it there."""
+    is_writer = not is_distributed() or _writes_to(folder)
+    with saving.locked(folder) if is_writer else nullcontext():
+        from_all(None)
+        yield is_writer
+
+
+@contextmanager
 def staging_in(folder: Path, is_writer: bool) -> Iterator[Path]:
-    """An empty hidden folder for all processes to write into. A failure there frees its space and harms nothing."""
-    staging = folder / STAGING
-    if is_writer:
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
-    from_all(None)
-    try:
-        yield staging
-    finally:
-        if is_writer:
-            shutil.rmtree(staging, ignore_errors=True)
+    """An empty hidden folder for all processes to write into."""
+    with saving.staging_in(folder) if is_writer else nullcontext():
+        from_all(None)
+        yield folder / saving.STAGING
 
 
 def mirror(folder: Path, is_writer: bool) -> None:
@@ -78,7 +75,7 @@ def mirror(folder: Path, is_writer: bool) -> None:
     writers = [index for index, writes in enumerate(from_all(is_writer)) if writes]
     if len(writers) == 1:
         return
-    held = from_all({name: (folder / name).stat().st_size for name in files_in(folder)} if is_writer else {})
+    held = from_all({name: (folder / name).stat().st_size for name in saving.files_in(folder)} if is_writer else {})
     for name in sorted(set().union(*held)):
         if all(name in held[writer] for writer in writers):
             continue

@@ -12,7 +12,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ..hub.model_files import model_files
-from . import folders
+from ..saving import files_in
+from .manifest import MANIFEST, listed
 from .processes import from_all
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ class Record:
             return cls(format=1)
 
     def write(self, folder: Path) -> None:
-        (folder / RECORD).write_text(json.dumps(asdict(self), indent=1))
+        (folder / RECORD).write_text(json.dumps(asdict(self), indent=1), encoding="utf-8")
 
 
 @dataclass
@@ -88,7 +89,7 @@ class Checkpoint:
     @property
     def is_whole(self) -> bool:
         """Whether it has all that was written to it. Without a manifest, that is all that a resume needs."""
-        names = list(folders.listed(self.path))
+        names = list(listed(self.path))
         complete = self._has((STATE,), WEIGHTS) and bool(names or self.has_optimizer)
         return complete and all(map(_is_readable, [self.path / name for name in names] or self.path.iterdir()))
 
@@ -96,14 +97,11 @@ class Checkpoint:
         return all(any(any(self.path.glob(pattern)) for pattern in patterns) for patterns in required)
 
     def files(self) -> list[str]:
-        """Those that a run wrote here, as opposed to the user."""
-        if (listed := folders.listed(self.path)) or not self.path.is_dir():
-            return list(listed)
-        return [*model_files(self.path), *filter(TRAINING_STATE.fullmatch, folders.files_in(self.path))]
-
-    def remove(self) -> None:
-        """The state goes first, so that what a kill leaves is not taken for whole."""
-        folders.remove(self.path, sorted(self.files(), key=lambda name: (name != STATE, name == "config.json")))
+        """Those that a run wrote here, as opposed to the user, by their paths in the run's folder."""
+        names = list(listed(self.path))
+        if not names and self.path.is_dir():
+            names = [*model_files(self.path), *filter(TRAINING_STATE.fullmatch, files_in(self.path))]
+        return [f"{self.path.name}/{name}" for name in (*names, MANIFEST)]
 
 
 def _is_readable(path: Path) -> bool:
@@ -120,7 +118,7 @@ def _is_readable(path: Path) -> bool:
 
 def checkpoints_in(folder: Path) -> list[Checkpoint]:
     """Newest first, whole or not. A folder of the user's with such a name is none."""
-    signs = (folders.MANIFEST, STATE, "config.json", "adapter_config.json")
+    signs = (MANIFEST, STATE, "config.json", "adapter_config.json")
     found = [
         Checkpoint(path)
         for path in folder.glob("checkpoint-*")

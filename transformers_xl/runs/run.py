@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import json
 import logging
-import shlex
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, closing
@@ -16,6 +15,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 import numpy as np
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments, set_seed
 
+from ..display import command_line
 from ..hub.pushing import push, wants_privacy
 from . import first_format, output, processes, settings
 from .checkpoints import ResumingTrainer
@@ -57,7 +57,8 @@ def training_job(
         def started(**given: object) -> Results:
             if "output_dir" not in given:
                 signature.bind(**given)
-            with Run(job.__name__, defaults, given, may_change) as run:
+            with ExitStack() as resources:
+                run = Run(job.__name__, defaults, given, may_change, resources)
                 try:
                     return cast(Callable[..., Results], job)(run, **run.options, **run.given)
                 except _AlreadyFinished as finished:
@@ -69,7 +70,7 @@ def training_job(
     return decorate
 
 
-class Run(ExitStack):
+class Run:
     """One launch of a job. Nothing on disk changes before `train`, so that every check can come first.
 
     Attributes:
@@ -78,14 +79,19 @@ class Run(ExitStack):
     """
 
     def __init__(
-        self, job: str, defaults: Mapping[str, Any], given: Mapping[str, Any], may_change: Collection[str]
+        self,
+        job: str,
+        defaults: Mapping[str, Any],
+        given: Mapping[str, Any],
+        may_change: Collection[str],
+        resources: ExitStack,
     ) -> None:
-        super().__init__()
-        self.folder = Path(given["output_dir"]).expanduser()
+        self.folder, self._resources = Path(given["output_dir"]).expanduser(), resources
         self._typed = {name: value for name, value in given.items() if name not in defaults}
         options = {name: value for name, value in given.items() if name in defaults and value is not None}
         self._given_names = {name for name, value in given.items() if value is not None}
         processes.join(self._typed)
+        self._is_writer = resources.enter_context(processes.holding(self.folder))
         self._found = self._find_checkpoint(bool(given.get("overwrite_output_dir")), options.get("tokenizer"))
         self.checkpoint = self._found.path if self._found else None
         new = Record(processes.from_all(uuid.uuid4().hex)[0], format=FORMAT)
@@ -275,10 +281,10 @@ class Run(ExitStack):
             raise _AlreadyFinished(self.finished_results)
         if self.checkpoint and processes.rank() == 0:
             logger.warning("Resuming from %s%s", self.checkpoint, "".join(f"; {text}" for text in self._applied) + ".")
-        trainer.record = self.record
+        trainer.record, trainer.is_writer = self.record, self._is_writer
         for stock in (PrinterCallback, ProgressCallback):
             if trainer.pop_callback(stock):
-                trainer.add_callback(self.enter_context(closing(Progress())))
+                trainer.add_callback(self._resources.enter_context(closing(Progress())))
         try:
             outcome = trainer.train(resume_from_checkpoint=self.checkpoint)
         except Interrupted as stop:
@@ -288,8 +294,8 @@ class Run(ExitStack):
             if self.arguments.save_only_model:  # Such a checkpoint cannot be resumed.
                 raise
             launcher = " with the same launcher" * (self.arguments.world_size > 1)
-            raise Interrupted(f"{stop} To go on{launcher}: {shlex.join(words)}", stop.signal_number) from None
-        self.staging = self.enter_context(processes.staging_in(self.folder, trainer.is_writer))
+            raise Interrupted(f"{stop} To go on{launcher}: {command_line(words)}", stop.signal_number) from None
+        self.staging = self._resources.enter_context(processes.staging_in(self.folder, trainer.is_writer))
         trainer.unshard()
         if self.finished_results is not None:
             return {name: self.finished_results[name] for name in ("steps", "train_loss", "train_seconds")}
