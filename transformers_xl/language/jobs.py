@@ -7,9 +7,10 @@ from typing import Any
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from ..reading.files import PathLike
-from ..runs.loading import check_vocabulary, load_config, load_tokenizer, preset_config
+from ..runs.loading import check_vocabulary, load_config, load_for_training, load_tokenizer, preset_config
 from ..runs.presets import Preset, preset_named
 from ..runs.run import Run, training_job
+from ..runs.supported import check_metric
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .corpus import Corpus
@@ -27,6 +28,7 @@ CONTINUED: dict[str, dict[str, Any]] = {
 }
 """The recipes for going on from a trained model."""
 TEST_SETTINGS = {"tgt_len", "mem_len", "clamp_len", "same_length"}
+METRICS = ("loss", "perplexity", "bits_per_token")
 DATA_OPTIONS = ("train_file", "validation_file", "dataset_name", "dataset_config_name", "text_column")
 
 
@@ -224,6 +226,7 @@ def _trainer(
     vocab_size: int | None = None,
 ) -> MemoryTrainer:
     arguments = run.training_arguments({"per_device_eval_batch_size": 10, **recipe.training})
+    check_metric(arguments, METRICS)
     source, held_out = data.sources
     run.check_do_eval(held_out is not None)
     run.refuse_unused("for a language model. Use `evaluate` or `score`", do_predict=arguments.do_predict)
@@ -249,12 +252,8 @@ def _trainer(
     run.check_data("training data", [corpora[0].fingerprint])
     if held_out:
         run.check_validation_data([corpora[1].fingerprint])
-    if start := run.checkpoint or model_name:
-        model = AutoModelForCausalLM.from_pretrained(str(start), config=config)
-    else:
-        model = AutoModelForCausalLM.from_config(config)
     trainer = MemoryTrainer(
-        model,
+        load_for_training(AutoModelForCausalLM, run.checkpoint or model_name, config),
         arguments,
         train_dataset=corpora[0],
         eval_dataset=corpora[1] if held_out else None,
@@ -271,18 +270,17 @@ def _trainer(
 
 def _complete(run: Run, trainer: Any, data: DataOptions, model_name: PathLike | None) -> dict[str, Any]:
     source, held_out = data.sources
-    results = {**run.train(trainer), "parameters": trainer.model.num_parameters()}
-    scores, results["unknown"] = {}, (trainer.eval_dataset or trainer.train_dataset).unknown
-    if held_out:
-        metrics = trainer.evaluate()
-        scores = {name: metrics[f"eval_{name}"] for name in ("loss", "perplexity", "bits_per_token")}
-        results["tokens"] = metrics["eval_tokens"]
-    return run.finish(
+    results = run.train(
         trainer,
-        results,
-        scores,
         f"Trained on {data.dataset_name or source.public_name}.",
         base_model=model_name and str(model_name),
         dataset=data.dataset_name,
         dataset_name=held_out and held_out.public_name,
     )
+    results["parameters"] = trainer.model.num_parameters()
+    scores, results["unknown"] = {}, (trainer.eval_dataset or trainer.train_dataset).unknown
+    if held_out:
+        metrics = trainer.evaluate()
+        scores = {name: metrics[f"eval_{name}"] for name in METRICS}
+        results["tokens"] = metrics["eval_tokens"]
+    return run.finish(trainer, results, scores)

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import patch_environment
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ..inference.quantization import quantize
 from ..saving import recover
+from ..tasks.adapters import adapted_class, adapter_settings, whole_model_at
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .presets import Preset
 
@@ -59,7 +62,10 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
         raise ValueError(
             f"{path} is no model folder: it has no config.json. Original checkpoints need `convert` first."
         )
-    return with_overrides(_from_folder_or_hub(AutoConfig, name), overrides or {})
+    config = _from_folder_or_hub(AutoConfig, name)
+    if adapters := adapter_settings(name):
+        config.architectures = [adapted_class(adapters)]
+    return with_overrides(config, overrides or {})
 
 
 def preset_config(preset: Preset, tokenizer: Any, overrides: Mapping[str, Any] | None = None) -> PreTrainedConfig:
@@ -76,10 +82,30 @@ def preset_config(preset: Preset, tokenizer: Any, overrides: Mapping[str, Any] |
     return AutoConfig.for_model(preset.model_type, **(fields | overrides))
 
 
+def load_for_training(auto_class: Any, name: str | Path | None, config: PreTrainedConfig, new_head: bool = False) -> Any:
+    """A saved model, or without a `name` a new one. It is whole in every process, until an engine shards it.
+
+    Its weights are float32, since most updates are too small to change a 16-bit number.
+    """
+    unset_hf_deepspeed_config()
+    if name is None:
+        return auto_class.from_config(config, dtype=torch.float32)
+    # A file that stayed mapped could not be replaced on Windows, and the run may replace this one.
+    options = {"dtype": torch.float32, "disable_mmap": True, "ignore_mismatched_sizes": new_head}
+    with whole_model_at(name) as folder, patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+        model, info = auto_class.from_pretrained(folder, config=config, output_loading_info=True, **options)
+    for key, *_ in info["mismatched_keys"]:
+        if key.startswith(model.base_model_prefix + "."):
+            raise ValueError(f"The config does not fit the saved tensor {key}.")
+    model.name_or_path = model.config.name_or_path = str(name)
+    return model
+
+
 def load_trained(auto_class: Any, name: str | Path, config: Any = None, int8: bool = False, **options: Any) -> Any:
     """Load a model for inference, which must have all its weights, onto the default device, or as `int8` on the CPU."""
     config = config or load_config(name)
-    model, info = auto_class.from_pretrained(str(name), config=config, output_loading_info=True, **options)
+    with whole_model_at(name) as folder:
+        model, info = auto_class.from_pretrained(folder, config=config, output_loading_info=True, **options)
     missing = sorted(key for key in info["missing_keys"] if not key.endswith("mask_emb") or model.can_generate())
     if missing:
         saved = (config.architectures or ["model"])[0]

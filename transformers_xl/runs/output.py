@@ -54,13 +54,16 @@ def replaceable(folder: Path) -> set[str]:
     return ours
 
 
+def check_saving(trainer: ResumingTrainer, card: Mapping[str, Any]) -> None:
+    """Try before the first step what could otherwise fail only after the last."""
+    model: Any = trainer.model
+    str(model_card(model.config, **card)).encode()
+    if model.can_generate():
+        model.generation_config.validate(strict=True)
+
+
 def save(
-    trainer: ResumingTrainer,
-    staging: Path,
-    results: dict[str, Any],
-    scores: Mapping[str, Any],
-    origin: str,
-    card: Mapping[str, Any],
+    trainer: ResumingTrainer, staging: Path, results: dict[str, Any], scores: Mapping[str, Any], card: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Add the model and its notes to what is in `staging`, and move it all in. Returns `results` with final paths."""
     folder, extras = trainer.folder, files_in(staging)
@@ -73,12 +76,8 @@ def save(
         settings = {"steps": results["steps"], "batch_size": batch}
         settings |= {name: getattr(args, name) for name in CARD_SETTINGS}
         model: Any = trainer.model
-        details: dict[str, Any] = {
-            "results": scores,
-            "settings": settings,
-            "has_tokenizer": trainer.processing_class is not None,
-        }
-        model_card(model.config, str(folder), origin, **details, **card).save(staging / CARD)
+        details: dict[str, Any] = {"results": scores, "settings": settings, **card}
+        model_card(model.config, has_tokenizer=trainer.processing_class is not None, **details).save(staging / CARD)
         draw_loss(trainer.state.log_history, staging / CURVE)
         extras += [CARD, RESULTS, CURVE]
     extras, ours = from_all(extras)[0], replaceable(folder)

@@ -1,14 +1,17 @@
 """What a run writes down about itself, and finding the checkpoint to go on from."""
 
+import hashlib
 import json
 import logging
 import re
 import zipfile
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..hub.model_files import model_files
@@ -65,6 +68,14 @@ class Record:
 
     def write(self, folder: Path) -> None:
         (folder / RECORD).write_text(json.dumps(asdict(self), indent=1), encoding="utf-8")
+
+
+def fingerprint(parts: Iterable[object]) -> str:
+    """A digest of arrays or JSON values."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.tobytes() if isinstance(part, np.ndarray) else json.dumps(part, default=str).encode())
+    return digest.hexdigest()
 
 
 @dataclass

@@ -1,10 +1,9 @@
 """The life cycle that `train`, `pretrain` and `finetune` share: check, then write, then delete."""
 
 import functools
-import hashlib
 import inspect
-import json
 import logging
+import math
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, closing
@@ -12,7 +11,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-import numpy as np
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments, set_seed
 
 from ..display import command_line
@@ -22,7 +20,8 @@ from .checkpoints import ResumingTrainer
 from .loading import load_config, load_tokenizer
 from .presets import Preset
 from .progress import Progress
-from .record import FORMAT, Checkpoint, Record, checkpoints_in, whole_checkpoint
+from .record import FORMAT, Checkpoint, Record, checkpoints_in, fingerprint, whole_checkpoint
+from .reporting import report_whole_job
 from .supported import is_better_when_greater, refuse_unused, without_refused
 from .watch import Interrupted
 
@@ -71,7 +70,7 @@ def training_job(
 
 
 class Run:
-    """One launch of a job. Nothing on disk changes before `train`, so that every check can come first.
+    """One launch of a job. It locks its folder, but changes nothing there before `train`, so every check comes first.
 
     Attributes:
         checkpoint: The one that the run goes on from, if any.
@@ -187,14 +186,11 @@ class Run:
 
     def check_data(self, name: str, parts: Iterable[object], may_change: bool = False) -> None:
         """Record a fingerprint of arrays or JSON values, and compare it with the other nodes' and the stored one."""
-        digest = hashlib.sha256()
-        for part in parts:
-            digest.update(part.tobytes() if isinstance(part, np.ndarray) else json.dumps(part, default=str).encode())
-        fingerprint = self.record.data[name] = digest.hexdigest()
-        if len(set(processes.from_all(fingerprint))) > 1:
+        found = self.record.data[name] = fingerprint(parts)
+        if len(set(processes.from_all(found))) > 1:
             raise ValueError(f"The {name} is not the same on every node.")
-        if self._stored.data.get(name, fingerprint) != fingerprint:
-            allowed = may_change or self._typed.get("ignore_data_skip")
+        if self._stored.data.get(name, found) != found:
+            allowed = may_change or (name.endswith(" data") and self._typed.get("ignore_data_skip"))
             self._accept({name: f"the {name} has changed, in content or in order"}, refused=() if allowed else [name])
 
     def check_validation_data(self, parts: Iterable[object]) -> None:
@@ -240,6 +236,7 @@ class Run:
 
     def _refuse_ignored_arguments(self, made: TrainingArguments) -> None:
         typed, metric = self._typed, made.metric_for_best_model
+        refuse_unused("in --config-overrides. Use --bf16", dtype=(self.options["config_overrides"] or {}).get("dtype"))
         if typed.get("do_train") is False:
             raise ValueError(f"`{self.record.job}` always trains. Use `evaluate` or `predict` on a trained model.")
         if not made.push_to_hub:
@@ -273,8 +270,13 @@ class Run:
         changed |= settings.differences(final.arguments, record.arguments, ("per_device_eval_batch_size", "do_predict"))
         return bool(changed) or final.data != record.data
 
-    def train(self, trainer: ResumingTrainer) -> Results:
-        """Train to the end. A run that had reached it returns from the job here, unless it needs new scores."""
+    def train(self, trainer: ResumingTrainer, origin: str, **card: Any) -> Results:
+        """Train to the end. A run that had reached it returns from the job here, unless it needs new scores.
+
+        `origin` and `card` are what `model_card` says about the model.
+        """
+        self._card = {"model_id": str(self.folder), "origin": origin, **card}
+        output.check_saving(trainer, self._card)
         if self.finished_results is not None and not any(processes.from_all(self._asks_for_other_scores())):
             ignored = f" Not applied: {'; '.join(self._applied)}." if self._applied else ""
             logger.warning("The run in %s has finished. To train on, raise --max-steps.%s", self.folder, ignored)
@@ -285,6 +287,7 @@ class Run:
         for stock in (PrinterCallback, ProgressCallback):
             if trainer.pop_callback(stock):
                 trainer.add_callback(self._resources.enter_context(closing(Progress())))
+        report_whole_job(trainer, self.record.options, self._resources)
         try:
             outcome = trainer.train(resume_from_checkpoint=self.checkpoint)
         except Interrupted as stop:
@@ -306,14 +309,12 @@ class Run:
             "train_seconds": outcome.metrics["train_runtime"],
         }
 
-    def finish(
-        self, trainer: ResumingTrainer, results: Results, scores: Mapping[str, Any], origin: str, **card: Any
-    ) -> Results:
+    def finish(self, trainer: ResumingTrainer, results: Results, scores: Mapping[str, Any]) -> Results:
         """Save the model with its card, results and loss curve. Push last, so that a failed push loses nothing."""
-        if scores.get("loss") is not None and not np.isfinite(scores["loss"]):
+        if scores.get("loss") is not None and not math.isfinite(scores["loss"]):
             trainer.watch.fail("The validation loss is")
         with trainer.saving("the model"):
-            results = output.save(trainer, self.staging, {**scores, **results}, scores, origin, card)
+            results = output.save(trainer, self.staging, {**scores, **results}, scores, self._card)
         return self.pushed(results | {"output_dir": str(self.folder)})
 
     def pushed(self, results: Results) -> Results:

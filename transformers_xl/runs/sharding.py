@@ -1,31 +1,56 @@
-"""What FSDP needs besides Trainer's own support for it."""
+"""What FSDP and DeepSpeed need besides Trainer's own support for them."""
 
 import os
 import warnings
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
 
+import torch
 from accelerate import PartialState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
-from torch import nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
 from transformers import Trainer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..integrations.linear_format import attention_modules
-from ..modeling.xlnet.projections import to_form_of_parameters, use_linear_layers, use_parameters
+from ..modeling.xlnet.projections import use_linear_layers, use_parameters
 
 
-def _hooks(module: nn.Module) -> dict[str, Any]:
-    return {name: hooks.copy() for name, hooks in vars(module).items() if "_hooks" in name and isinstance(hooks, dict)}
+def local_shard(weight: Any) -> Tensor:
+    """The part of a weight that this process holds: under FSDP, under ZeRO 3, or else all of it."""
+    shard: Tensor = weight.to_local() if hasattr(weight, "to_local") else getattr(weight, "ds_tensor", weight)
+    return shard
+
+
+def _gathered(weight: Any, device: torch.device) -> Tensor:
+    """A whole weight. Every process must ask for it."""
+    if hasattr(weight, "ds_tensor"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(weight):
+            whole: Tensor = weight.detach().clone()
+        return whole
+    whole = weight.detach().to(device)
+    return whole.full_tensor() if hasattr(whole, "full_tensor") else whole
+
+
+def _copy_with(model: Any, replace: Callable[[str, Tensor], Tensor]) -> Any:
+    """A copy of a model that has other weights, tied in the same way, and shares its config."""
+    weights = model.named_parameters()
+    copies: dict[int, object] = {id(old): nn.Parameter(replace(name, old), old.requires_grad) for name, old in weights}
+    return deepcopy(model, copies | {id(model.config): model.config})
 
 
 class ShardingTrainer(Trainer):
-    """Shards each layer apart and the rest together, evaluates with gathered weights, and saves an ordinary model."""
+    """An engine changes the model that it trains. So an ordinary copy, with all weights, is evaluated and saved."""
 
     resumes_linear_format = False
     """Whether the run began when XLNet's projections were linear layers."""
+    _skeleton: Any = None
+    """The model as it was before an engine took it, without its weights."""
 
     def create_accelerator_and_postprocess(self) -> None:
         """Asked for FSDP on CPUs, accelerate would run DDP without a word, although torch can shard there."""
@@ -37,14 +62,16 @@ class ShardingTrainer(Trainer):
             self.is_fsdp_enabled = True
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
             raise ValueError("Only FSDP 2 is supported. Set fsdp_version: 2 in accelerate's config.")
+        if self.is_fsdp_enabled and state.fsdp_plugin.activation_checkpointing:
+            raise ValueError("fsdp_activation_checkpointing is not supported. Use --gradient-checkpointing instead.")
 
     def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
         model: Any = self.model
         prepare: Callable[..., Any] = super()._prepare_for_training
-        if self.is_fsdp_enabled and self.resumes_linear_format:  # FSDP matches saved tensors by name and shape.
-            for attention in attention_modules(model).values():
-                use_linear_layers(attention)
-        self._unsharded = [(module, type(module), _hooks(module)) for module in model.modules()]
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            for attention in attention_modules(model).values() if self.resumes_linear_format else ():
+                use_linear_layers(attention)  # The engines match saved tensors by name and shape.
+            self._skeleton = self._skeleton or _copy_with(model, lambda _, weight: weight.new_empty(0))
         if not self.is_fsdp_enabled or model.config.model_type not in ("transfo-xl", "xlnet"):
             return prepare(*args, **kwargs)
         # accelerate would shard the embedding and the softmax apart, but they share weights.
@@ -57,42 +84,37 @@ class ShardingTrainer(Trainer):
         finally:
             del model.get_input_embeddings, model.get_output_embeddings
 
+    def _ordinary_model(self, device: torch.device | str) -> Any:
+        if self._skeleton is None:
+            return self.model
+        trained = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+        def whole(name: str, empty: Tensor) -> Tensor:
+            return _gathered(trained.get_parameter(name), self.args.device).to(device, empty.dtype)
+
+        model = _copy_with(self._skeleton, whole).to(device)
+        for attention in attention_modules(model).values():
+            use_parameters(attention)
+        return model
+
+    @contextmanager
+    def _without_engine(self, device: torch.device | str) -> Iterator[None]:
+        trained, self.model = self.model, self._ordinary_model(device)
+        try:
+            yield
+        finally:
+            self.model = trained
+
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Each forward pass of a sharded model waits for all processes, but their shares of a data set may differ."""
-        sharded = self._sharded_modules()
-        for module in sharded:
-            module.set_reshard_after_forward(False, recurse=False)
-            module.unshard()
-        metrics = super()._evaluate(*args, **kwargs)
-        for module in sharded:
-            module.reshard()
-        for module in sharded[1:]:  # The whole model's own weights are needed at once in the backward pass.
-            module.set_reshard_after_forward(self.accelerator.state.fsdp_plugin.reshard_after_forward, recurse=False)
-        return metrics
-
-    def _sharded_modules(self) -> list[FSDPModule]:
-        model: Any = self.model
-        return [module for module in model.modules() if isinstance(module, FSDPModule)]
+        with self._without_engine(self.args.device):
+            return super()._evaluate(*args, **kwargs)
 
     def unshard(self) -> None:
-        """After training, make the model an ordinary one in every process, so that it can be changed like any other."""
-        if not self.is_fsdp_enabled:
-            return
-        for sharded in self._sharded_modules():
-            sharded.reshard()
-        whole: dict[DTensor, nn.Parameter] = {}
-        for module, cls, hooks in self._unsharded:
-            module.__class__ = cls
-            vars(module).update(hooks)
-            for name, weight in module._parameters.items():
-                if isinstance(weight, DTensor):
-                    if weight not in whole:
-                        gathered = cast(DTensor, weight.detach().to(self.args.device)).full_tensor()
-                        whole[weight] = nn.Parameter(gathered, weight.requires_grad)
-                    module._parameters[name] = whole[weight]
-        self.is_fsdp_enabled = False
-        for attention in attention_modules(cast(nn.Module, self.model)).values():
-            use_parameters(attention)
+        """After training, go on with an ordinary model in every process, which can be changed like any other."""
+        self.model, self._skeleton = self._ordinary_model(self.args.device), None
+        self.is_fsdp_enabled = self.is_deepspeed_enabled = False
+        unset_hf_deepspeed_config()  # Or ZeRO 3 would shard every model that this process loads from now on.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save an ordinary model folder, also of a sharded model. Every process must call it.
@@ -101,17 +123,7 @@ class ShardingTrainer(Trainer):
             output_dir: Where to, by default the run's folder.
             _internal_call: Do not push, whatever the arguments say.
         """
-        model: Any = self.model
-        if not isinstance(model, FSDPModule):
+        if self._skeleton is None:
             return super().save_model(output_dir, _internal_call)
-        weights = self.accelerator.get_state_dict(model)
-        if self.is_world_process_zero():
-            tied = getattr(model, "all_tied_weights_keys", ())
-            for prefix, attention in attention_modules(cast(nn.Module, model)).items():
-                to_form_of_parameters(attention.n_head, weights, f"{prefix}.")
-            sharded_class = type(model)
-            model.__class__ = sharded_class.__bases__[1]  # The config and the model's code are saved under its name.
-            try:
-                self._save(output_dir, {name: weight for name, weight in weights.items() if name not in tied})
-            finally:
-                model.__class__ = sharded_class
+        with self._without_engine("cpu"):
+            self._save(output_dir)

@@ -1,6 +1,6 @@
 """The options of Trainer that our trainers cannot honour. Each is refused, so that none is silently ignored."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from transformers import TrainingArguments
@@ -66,6 +66,14 @@ def set_metric_direction(arguments: TrainingArguments) -> None:
     if arguments.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
         given: Any = arguments.lr_scheduler_kwargs or {}
         arguments.lr_scheduler_kwargs = {"mode": "max" if arguments.greater_is_better else "min", **given}
+
+
+def check_metric(arguments: TrainingArguments, reported: Collection[str]) -> None:
+    """Trainer would notice an unknown name only after the first evaluation."""
+    metric = arguments.metric_for_best_model
+    if metric and metric.removeprefix("eval_") not in reported:
+        names = ", ".join(reported)
+        raise ValueError(f"This validation data has no metric {metric!r}. Give --metric-for-best-model one of {names}.")
 
 
 def refuse_unused(reason: str, **options: object) -> None:

@@ -1,16 +1,20 @@
 """Stopping a run whose numbers are no longer finite, or whose process is told to end."""
 
 import logging
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from .sharding import local_shard
 
 logger = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 50
@@ -27,6 +31,24 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    """A signal to the whole job also reaches the data loader's workers, which must feed the run until it has saved."""
+
+    def obey_only_the_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=obey_only_the_parent, daemon=True).start()
+    elif hasattr(os, "setpgid"):  # macOS does not tell who sent a signal.
+        os.setpgid(0, 0)
+    if worker_init_fn:
+        worker_init_fn(worker)
 
 
 class Watch(TrainerCallback):
@@ -76,10 +98,14 @@ class Watch(TrainerCallback):
 
     def check_weights(self) -> None:
         model: Any = self.trainer.model
-        shards = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in model.parameters())
+        shards = map(local_shard, model.parameters())
         finite = torch.stack([shard.isfinite().all().to(self.trainer.args.device) for shard in shards]).all()
         if self._largest(~finite)[0]:
             self.fail("The weights are")
+
+    def on_train_begin(self, *_: object, **parts: Any) -> None:  # type: ignore[override]
+        loader = getattr(parts["train_dataloader"], "base_dataloader", parts["train_dataloader"])
+        loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         not_finite, self.signal = self._largest(~torch.stack(self.losses).isfinite().all(), self.signal_here)

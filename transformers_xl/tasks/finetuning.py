@@ -13,15 +13,17 @@ from ..reading.labels import label_names, with_label_ids
 from ..reading.task_data import TaskData, check_limit
 from ..runs.loading import check_vocabulary, load_config, load_tokenizer, preset_config
 from ..runs.presets import Preset, preset_named
+from ..runs.record import Record
 from ..runs.run import Run, training_job
+from ..runs.supported import check_metric
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
-from . import holding_out, models
+from . import adapters, holding_out, models
 from .catalogue import Task, task_named
 from .formats.tagging import are_bare_ids
 from .overview import say_what_was_labelled, show_first_example
 from .prediction import Inputs, write_test_predictions
-from .runner import best_threshold, score_parts
+from .runner import best_threshold, metric_names, score_parts
 from .targets import RegressionTrainer, fold_scale, resume_scale, shifts_outside_the_head, standardise
 from .trainer import EarlyStopping, TaskTrainer, balanced_loss, training_features
 
@@ -70,7 +72,7 @@ def finetune(
     label_separator: str | None = None,
     max_length: int | None = None,
     doc_stride: int | None = None,
-    long_documents: bool = False,
+    long_documents: bool | None = None,
     qa_head: str | None = None,
     layer_decay: float | None = None,
     class_weights: bool = False,
@@ -108,7 +110,7 @@ def finetune(
         label_separator: What parts the labels in a cell. By default a comma, semicolon or bar.
         max_length: Tokens in an input, a window or a segment.
         doc_stride: Tokens that neighbouring windows share.
-        long_documents: Read whole texts, in segments, with memory.
+        long_documents: Read whole texts, in segments, with memory. By default, if the model does.
         qa_head: beam (the authors') or simple.
         layer_decay: Each layer learns at this times the rate of the one above.
         class_weights: Weigh rare classes as much as common ones.
@@ -167,7 +169,6 @@ def finetune(
     run.check_data("training data", _content([training]))
     run.check_validation_data(_content(validation.values()))
     vocabulary = run.tokenizer(lambda: _tokenizer(tokenizer or model, recipe, training.examples))
-    length = job.max_length if max_length is None else max_length
 
     def new_config() -> PreTrainedConfig:
         if recipe:
@@ -175,8 +176,7 @@ def finetune(
         else:
             own = load_config(str(model), config_overrides)
         models.set_labels(own, job, models.in_saved_order(job, label_names(job, whole), own))
-        if long_documents:
-            models.read_in_segments(own, job, length)
+        length = models.choose_length(own, job, max_length, long_documents)
         models.remember(own, job, max_length=length, doc_stride=doc_stride, validation_split=share)
         models.fit_to_plain_transformers(job, own, vocabulary, load_config(model) if model else None)
         return own
@@ -188,10 +188,17 @@ def finetune(
     held_out = {part: with_label_ids(job, reading, names) for part, reading in validation.items()}
     sources = data.sources("test") if arguments.get("do_predict") or test_file else {}
     tests = {part: Inputs(job, source, names) for part, source in sources.items()}
+    if tests and (run.folder / "predictions").is_file():
+        raise FileExistsError(f"{run.folder / 'predictions'} is a file, and the predictions need a folder of that name.")
+    if lora and Record.read(Path(str(model))).run == run.record.run:
+        raise ValueError(f"Cannot resume from {run.checkpoint}: its base model was replaced by the merged one.")
 
     start = model if lora else run.checkpoint or model  # A checkpoint of adapters lacks the model under them.
+    length = max_length or models.remembered(config).get("max_length", job.max_length)
     form = models.make_format(job, models.new_head(job, config, start, qa_head), vocabulary, length, doc_stride)
     models.check_max_length(form, max_length)
+    if lora:
+        run.check_data(adapters.BASE_MODEL, adapters.frozen_weights(form.model))
     resume_scale(form.model)
     if job.name == "regression" and start == model:
         standardise(form, examples)
@@ -199,6 +206,8 @@ def finetune(
     for part, rows in held_out.items():
         say_what_was_labelled("Validation data", validation[part], rows, form)
     show_first_example(form, examples)
+    if trainer_arguments.metric_for_best_model:
+        check_metric(trainer_arguments, metric_names(form, held_out))
     features, cut = training_features(form, examples)
     smoothing = trainer_arguments.label_smoothing_factor
     trains_biases = run.is_new_format and shifts_outside_the_head(form.model)
@@ -206,34 +215,34 @@ def finetune(
         form,
         trainer_arguments,
         layer_decay=(1.0 if recipe else job.layer_decay) if layer_decay is None else layer_decay,
-        model=(trained := models.with_adapters(form.model, lora_rank, trains_biases) if lora else form.model),
+        model=adapters.with_adapters(form.model, lora_rank, trains_biases) if lora else form.model,
         train_dataset=features,
         eval_dataset=held_out or None,
         compute_loss_func=balanced_loss(form, examples, smoothing) if class_weights else None,
         callbacks=[] if early_stopping_patience is None else [EarlyStopping(early_stopping_patience)],
     )
 
-    results = run.train(trainer) | {"train_examples": len(examples), "train_truncated": cut}
-    results |= {"train_skipped": whole.total("skipped"), "train_mended": whole.total("mended")}
-    results |= {"skipped": sum(reading.total("skipped") for reading in validation.values())}
-    if lora:
-        trainer.model = trained.merge_and_unload()
-    fold_scale(form.model)
-    batch_size = trainer_arguments.per_device_eval_batch_size
-    if job.name == "squad_v2":
-        form.model.config.no_answer_threshold = best_threshold(form, for_threshold, batch_size)
-    scores = score_parts(form, held_out, batch_size)
-    if tests:
-        results["predictions"] = write_test_predictions(form, tests, batch_size, run.staging / "predictions")
-    return run.finish(
+    results = run.train(
         trainer,
-        results,
-        scores,
         f"{'Trained from scratch' if recipe else 'Fine-tuned'} on {job.name}.",
         base_model=model and str(model),
         dataset=dataset_name or (job.hub[0] if job.hub and not any(files.values()) else None),
         dataset_name=Path(validation_file).name if validation_file else dataset_name or job.name,
     )
+    results |= {"train_examples": len(examples), "train_truncated": cut}
+    results |= {"train_skipped": whole.total("skipped"), "train_mended": whole.total("mended")}
+    results |= {"skipped": sum(reading.total("skipped") for reading in validation.values())}
+    trained: Any = trainer.model
+    form.model = trainer.model = trained.merge_and_unload() if lora else trained
+    fold_scale(form.model)
+    batch_size = trainer_arguments.per_device_eval_batch_size
+    if job.name == "squad_v2":
+        form.model.config.no_answer_threshold = best_threshold(form, for_threshold, batch_size)
+    scores = score_parts(form, held_out, batch_size)
+    trainer.report(scores)
+    if tests:
+        results["predictions"] = write_test_predictions(form, tests, batch_size, run.staging / "predictions")
+    return run.finish(trainer, results, scores)
 
 
 def _splits(

@@ -6,12 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
-from ..integrations.linear_format import attention_modules
-from ..modeling.xlnet.projections import use_linear_layers
 from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
-from ..runs.loading import load_tokenizer, load_trained
+from ..runs.loading import load_for_training, load_tokenizer, load_trained
 from ..tokenization.base import NO_LENGTH_LIMIT
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .catalogue import TASKS, WHOLE_TEXT_KINDS, Task
@@ -59,12 +57,16 @@ def remembered(config: PreTrainedConfig | None) -> Mapping[str, Any]:
 
 
 def task_of(config: PreTrainedConfig) -> Task:
-    """The task that a model was fine-tuned on, or else the one that its head suits."""
+    """The task that a model was fine-tuned on, or else the one that its head suits.
+
+    Another program may have given the model a new head since, and left our note in its config.
+    """
     architecture = (config.architectures or [""])[0]
     by_head = [name for part, name in TASK_BY_HEAD.items() if part in architecture]
     by_problem = "multi-label" if config.problem_type == PROBLEM_TYPES["multi-label"] else "classification"
-    name = by_head[0] if by_head else "regression" if config.num_labels == 1 else by_problem
-    return TASKS[remembered(config).get("task", name)]
+    suited = TASKS[by_head[0] if by_head else "regression" if config.num_labels == 1 else by_problem]
+    stored = TASKS[remembered(config).get("task", suited.name)]
+    return stored if stored.kind == suited.kind and len(stored.labels) in (0, config.num_labels) else suited
 
 
 def with_columns(
@@ -168,10 +170,17 @@ def model_labels(config: PreTrainedConfig, task: Task) -> list[str]:
     return list(listed) or [str(index) if has_ids else name for index, name in enumerate(names)]
 
 
-def read_in_segments(config: PreTrainedConfig, task: Task, length: int) -> None:
-    if task.kind not in WHOLE_TEXT_KINDS or not hasattr(config, "segment_len"):
-        raise ValueError("--long-documents is for classification and regression with XLNet or Transformer-XL.")
-    config.segment_len = length
+def choose_length(config: PreTrainedConfig, task: Task, max_length: int | None, long_documents: bool | None) -> int:
+    """The tokens in an input or a segment. A model that reads in segments goes on doing so, unless told otherwise."""
+    segment_len = getattr(config, "segment_len", None) if task.kind in WHOLE_TEXT_KINDS else None
+    length: int = (segment_len or task.max_length) if max_length is None else max_length
+    if long_documents or (long_documents is None and segment_len):
+        if task.kind not in WHOLE_TEXT_KINDS or not hasattr(config, "segment_len"):
+            raise ValueError("--long-documents is for classification and regression with XLNet or Transformer-XL.")
+        config.segment_len = length
+    elif hasattr(config, "segment_len"):
+        config.segment_len = None
+    return length
 
 
 def new_head(task: Task, config: PreTrainedConfig, model_name: str | Path | None, qa_head: str | None) -> Any:
@@ -189,33 +198,7 @@ def new_head(task: Task, config: PreTrainedConfig, model_name: str | Path | None
         raise ValueError("--qa-head beam is for XLNet on question answering.")
     if type(config) not in head._model_mapping:
         raise ValueError(f"A {config.model_type} model has no head for the task {task.name}.")
-    if model_name is None:
-        return head.from_config(config)
-    model, info = head.from_pretrained(
-        str(model_name), config=config, ignore_mismatched_sizes=True, output_loading_info=True
-    )
-    for name, *_ in info["mismatched_keys"]:
-        if name.startswith(model.base_model_prefix + "."):
-            raise ValueError(f"The config does not fit the saved tensor {name}.")
-    return model
-
-
-def with_adapters(model: PreTrainedModel, rank: int, trains_biases: bool = False) -> Any:
-    """PEFT's wrapper, which trains the head and a LoRA adapter on each other linear layer. It changes `model` too."""
-    try:
-        from peft import LoraConfig, get_peft_model
-    except ImportError as error:
-        raise ImportError(f"--lora needs PEFT: pip install 'transformers-xl[peft]' ({error}).") from error
-    heads = [
-        name
-        for name, part in model.named_children()
-        if part is not model.base_model and any(True for _ in part.parameters())
-    ]
-    for attention in attention_modules(model).values():
-        use_linear_layers(attention)
-    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", modules_to_save=heads)
-    config.bias = "all" if trains_biases else "none"
-    return get_peft_model(model, config)
+    return load_for_training(head, model_name, config, new_head=True)
 
 
 def unused_options(task: Task, options: Mapping[str, object]) -> dict[str, object]:
@@ -278,11 +261,9 @@ def trained_format(
 ) -> TaskFormat:
     """Load a fine-tuned model, to read its inputs as it did in training unless told otherwise."""
     stored, asked = remembered(config), max_length
-    max_length = stored.get("max_length", task.max_length) if asked is None else asked
-    if long_documents or (long_documents is None and getattr(config, "segment_len", None) and stored):
-        read_in_segments(config, task, max_length)
-    elif long_documents is False and hasattr(config, "segment_len"):
-        config.segment_len = None
+    if asked is None and not getattr(config, "segment_len", None):
+        max_length = stored.get("max_length")
+    max_length = choose_length(config, task, max_length, long_documents)
     model = load_trained(FORMATS[task.kind].auto_class, name, config, int8=int8)
     doc_stride = stored.get("doc_stride") if doc_stride is None else doc_stride
     form = make_format(task, model, load_tokenizer(name), max_length, doc_stride)

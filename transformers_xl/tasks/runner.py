@@ -108,6 +108,17 @@ def best_threshold(form: TaskFormat, questions: Sequence[Example], batch_size: i
     return float(scores.get("best_f1_thresh", 0.0))
 
 
+def metric_names(form: TaskFormat, parts: Mapping[str, Sequence[Example]]) -> list[str]:
+    """The numbers that `score_parts` will give. They depend only on which kinds of example there are."""
+    names = []
+    for part, examples in parts.items():
+        by_kind = {(row.get("level"), bool(row.get("answers", {}).get("text"))): row for row in examples}
+        sample = list(by_kind.values())
+        scores = form.score(sample, predict_examples(form, sample, batch_size=1).rows) | {"loss": 0.0}
+        names += [f"{part}_{name}".lstrip("_") for name, value in scores.items() if not isinstance(value, list)]
+    return names
+
+
 def score_parts(form: TaskFormat, parts: Mapping[str, Sequence[Example]], batch_size: int) -> dict[str, Any]:
     """The task's metrics. Those of a second set, such as MNLI's mismatched one, have its name in front."""
     scores: dict[str, Any] = {}

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -109,6 +110,9 @@ class TaskTrainer(ResumingTrainer):
         kwargs.setdefault("model", form.model)  # With adapters, it is PEFT's wrapper.
         super().__init__(args=args, data_collator=form.collate, processing_class=form.tokenizer, **kwargs)
         self.form, self.layer_decay = form, layer_decay
+        plugin = self.accelerator.state.deepspeed_plugin
+        if layer_decay != 1 and plugin and "optimizer" in plugin.deepspeed_config:
+            raise ValueError("DeepSpeed's own optimizer has one rate. Remove it from its config, or use --layer-decay 1.")
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         if self.args.train_sampling_strategy != "group_by_length":
@@ -135,15 +139,24 @@ class TaskTrainer(ResumingTrainer):
                     )
         return optimizer
 
-    def evaluate(self, eval_dataset: object = None, ignore_keys: object = None, metric_key_prefix: str = "eval") -> Any:
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: object = None, metric_key_prefix: str = "eval") -> Any:
+        model: Any = self.model  # Under FSDP or DeepSpeed it is a copy, and with adapters PEFT's wrapper.
+        form = replace(self.form, model=model.get_base_model() if hasattr(model, "get_base_model") else model)
         with self.accelerator.autocast():
-            scores = score_parts(self.form, eval_dataset or self.eval_dataset, self.args.per_device_eval_batch_size)  # type: ignore[arg-type]
-        metrics = {
-            f"{metric_key_prefix}_{name}": value for name, value in scores.items() if not isinstance(value, list)
-        }
+            scores = score_parts(form, eval_dataset or self.eval_dataset, self.args.per_device_eval_batch_size)  # type: ignore[arg-type]
+        metrics = _as_metrics(scores, metric_key_prefix)
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+    def report(self, scores: Mapping[str, Any]) -> None:
+        """Give reporters the saved model's scores. It may be an earlier step's, so they stay out of the loss curve."""
+        if scores:
+            self.callback_handler.on_log(self.args, self.state, self.control, _as_metrics(scores, "eval"))
+
+
+def _as_metrics(scores: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {f"{prefix}_{name}": value for name, value in scores.items() if not isinstance(value, list)}
 
 
 def layer_depths(model: PreTrainedModel) -> dict[Any, int]:
