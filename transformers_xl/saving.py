@@ -31,7 +31,7 @@ def replacing(path: Path, private: bool = False) -> Iterator[Path]:
     draft = path.with_name(f".partial-{uuid.uuid4().hex}")
     mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
     try:
-        draft.touch(0o600 if private or mode is not None else 0o666)
+        draft.touch(0o600 if private else 0o666 if mode is None else mode | 0o600)
         yield draft
         _flush(draft)
         if mode not in (None, stat.S_IMODE(draft.stat().st_mode)):  # A bucket has one mode, and refuses chmod.

@@ -157,11 +157,10 @@ def test_a_hub_corpus_is_read_again_when_its_content_changes(monkeypatch):
 @pytest.mark.parametrize("case", ["txl-tf-enwik8", "txl-tf-epsilon"])
 def test_the_authors_prepared_files_are_read_as_what_they_spell(case, unit):
     prepared, raw = REFERENCE / case / "test.txt", REFERENCE / case / "test.txt.raw"
-    tokenizers = [
-        xl.TransfoXLTokenizer.from_text(sources.Source.at(path, "").lines(unit), unit) for path in (prepared, raw)
-    ]
+    forms = [sources.Source.at(path, "").with_spelling(None, is_expected=True) for path in (prepared, raw)]
+    tokenizers = [xl.TransfoXLTokenizer.from_text(source.lines(unit), unit) for source in forms]
     assert tokenizers[0].get_vocab() == tokenizers[1].get_vocab()
-    decoded = tokenizers[0].decode(xl.Corpus.from_file(prepared, tokenizers[0])[:].tolist())
+    decoded = tokenizers[0].decode(xl.Corpus.from_file(prepared, tokenizers[0], spelled_out=True)[:].tolist())
     assert decoded.strip() == raw.read_text(encoding="utf-8").strip()
 
 
@@ -218,3 +217,41 @@ def test_a_pass_over_an_array_leaves_none_of_it_in_ram(tmp_path):
     before = resident_kilobytes()
     corpus = xl.Corpus.from_file(tmp_path / "ids.npy")
     assert corpus.id_range == (0, 0) and resident_kilobytes() - before < 2**16
+
+
+@pytest.mark.parametrize("line", ["104 32 200", "C D _ G"])
+@pytest.mark.parametrize("unit", ["byte", "char"])
+def test_numbers_and_notes_are_text_unless_the_user_says_otherwise(line, unit, tmp_path):
+    (tmp_path / "a.txt").write_text(line + "\n")
+    tokenizer = xl.TransfoXLTokenizer.from_text([line], unit)
+    assert tokenizer.decode(xl.Corpus.from_file(tmp_path / "a.txt", tokenizer)[:].tolist()) == line + "\n"
+    (tmp_path / "b.txt").write_text("plain words\n")
+    with pytest.raises(ValueError, match="not spelled out"):
+        xl.Corpus.from_file(tmp_path / "b.txt", tokenizer, spelled_out=True)
+
+
+def test_links_bring_in_no_file_twice(tmp_path):
+    for name in ("corpus/a.txt", "corpus/inner/b.txt", "beside.txt", "other/c.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    links = {"again": "corpus/inner", "inner/loop": "corpus", "up": ".", "more": "other", "z.txt": "corpus/a.txt"}
+    for name, target in links.items():
+        (tmp_path / "corpus" / name).symlink_to(tmp_path / target, (tmp_path / target).is_dir())
+    for place in ("corpus", "corpus/**/*.txt"):
+        assert [file.name for file in sources.files_in(tmp_path / place)] == ["a.txt", "b.txt", "c.txt"]
+
+
+@pytest.mark.parametrize("content", ['[{"text": "a"}, {"body": "b"}]', '{"text": "a"}\n{"body": "b"}'])
+def test_a_json_row_without_the_text_is_refused(content, tmp_path):
+    (tmp_path / "a.json").write_text(content)
+    with pytest.raises(ValueError, match="row 2 has no text"):
+        xl.Corpus.from_file(tmp_path / "a.json", ByT5Tokenizer())
+
+
+def test_the_encoding_decides_the_text_and_its_cache(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"caf\xe9")
+    tokenizer = ByT5Tokenizer()
+    for encoding, text in (("cp1252", "café"), ("cp1251", "cafй")):
+        assert xl.Corpus.from_file(tmp_path / "a.txt", tokenizer, encoding=encoding)[:].tolist() == tokenizer.encode(
+            text
+        )

@@ -1,12 +1,12 @@
 """Tags, labels and answers in the layouts in which people publish them."""
 
-import json
 import re
 from pathlib import Path
 
 import datasets
 import pytest
 
+from transformers_xl.reading.files import File
 from transformers_xl.reading.findings import Reading
 from transformers_xl.reading.labels import label_names, with_label_ids
 from transformers_xl.reading.readers import read_examples
@@ -16,16 +16,6 @@ from transformers_xl.tasks.models import with_columns
 
 CASES = Path(__file__).parent / "cases"
 WORDS, TAGS = ["Acme", "Flour", "won"], ["B-ORG", "I-ORG", "O"]
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(name, content):
-        text = content if isinstance(content, str) else "\n".join(map(json.dumps, content))
-        (tmp_path / name).write_text(text, encoding="utf-8")
-        return tmp_path / name
-
-    return save
 
 
 def job(task, text=None, pair=None, label=None, **options):
@@ -41,7 +31,7 @@ def fields(reading, *names):
 
 
 def unlabelled(task, path, known=(), **options):
-    return list(read_examples(job(task, **options), path, False, Reading(), known))
+    return list(read_examples(job(task, **options), File(path), False, Reading(), known))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +96,7 @@ def test_class_ids_get_the_names_of_the_file_or_the_user(saved, tmp_path):
         ("classification", "no-header.tsv", None, {}, "no column 'text'.*a number from 1"),
         ("classification", "no-header.tsv", None, {"text": "1", "label": "0"}, "no column '0'.*from 1"),
         ("classification", "a.csv", "a,kind\nx,p\ny,q\nz,p\n", {"text": "1", "label": "2"}, "row 1 may be a header"),
-        ("classification", "a.jsonl", [{"text": "x", "label": ["a"]}], {}, "--task multi-label"),
+        ("classification", "a.jsonl", [{"text": "x", "label": ["a", "b"]}], {}, "--task multi-label"),
         ("multi-label", "a.tsv", "text\tlabels\nx\ta, b|c\n", {}, "--label-separator"),
     ],
 )
@@ -202,3 +192,118 @@ def test_answers_are_found_beside_their_offsets(saved):
     training, validation = (read("squad_v2", saved("a.json", rows), split) for split in ("train", "validation"))
     assert fields(training, "answers") == [({"text": ["Ann"], "answer_start": [8]},)] and training.total("skipped") == 2
     assert len(validation.examples) == 3
+
+
+@pytest.mark.parametrize(
+    "cells, options",
+    [
+        (["('a', 'b')", "()", "('b',)"], {}),
+        (["{'b', 'a'}", "set()", "{'b'}"], {}),
+        ([{"choices": ["a", "b"]}, {"choices": []}, "b"], {}),
+        (['{"choices": ["a", "b"]}', "", "b"], {}),
+        (["a#b", "", "b"], {"separator": "#"}),
+        ([[True, True], [False, False], [False, True]], {"labels": ["a", "b"]}),
+        (["[True, True]", "[False, False]", "False,True"], {"labels": ["a", "b"]}),
+    ],
+)
+def test_labels_as_other_tools_write_them(cells, options, saved):
+    path = saved("a.jsonl", [{"text": "x", "label": cell} for cell in cells])
+    assert fields(read("multi-label", path, **options), "label") == [(["a", "b"],), ([],), (["b"],)]
+
+
+@pytest.mark.parametrize(
+    "cells, message",
+    [
+        (["a#b", "b"], "'a#b'.*--label-separator"),
+        (["a b", "a", "b"], "'a b'.*--label-separator"),
+        ([True, False], "repeat --label-column"),
+        ([[1, 0, 0], [0, 1]], "every row"),
+        (['c("a", "b")'], "row 1 has the labels"),
+        (["{'a': True}"], "row 1 has the labels"),
+        ([{"a": True}], "row 1.*not a dict"),
+    ],
+)
+def test_labels_that_would_become_wrong_classes(cells, message, saved):
+    with pytest.raises(ValueError, match=message):
+        read("multi-label", saved("a.jsonl", [{"text": "x", "label": cell} for cell in cells]))
+
+
+def test_a_column_for_each_label(saved):
+    path = saved("a.tsv", "ID\tText\tjoy\tanger\tfear\n1\tx\t1\t0\t0\n2\ty\t0\tTRUE\t1\n")
+    reading = read("multi-label", path, label=["joy", "ANGER"])
+    assert fields(reading, "label") == [(["joy"],), (["anger"],)]
+    assert label_names(job("multi-label"), reading) == ["joy", "anger"]
+    assert fields(read("multi-label", path, label=["3", "5"], labels=["up,down"]), "label") == [(["up"],), (["down"],)]
+    for task, names, message in [
+        ("multi-label", ["joy", "ID"], "row 3: 'ID' is '2'"),
+        ("multi-label", ["joy", "love"], "no column 'love'.*--label-column"),
+        ("classification", ["joy", "fear"], "--task multi-label"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read(task, path, label=names)
+
+
+def test_one_label_in_a_list(saved):
+    rows = [{"text": "x", "label": ["pos"]}, {"text": "y", "label": {"choices": ["neg"]}}]
+    assert fields(read("classification", saved("a.jsonl", rows)), "label") == [("pos",), ("neg",)]
+
+
+@pytest.mark.parametrize(
+    "name, content, options",
+    [
+        ("a.csv", "question,A,B,answer\nq,wet,dry,a\nq,wet,dry,B\n", {}),
+        ("a.csv", "id,prompt,option_2,option_1,label\n7,q,dry,wet,1\n8,q,dry,wet,2\n", {}),
+        ("a.tsv", "question\tending0\tending1\tgold\nq\twet\tdry\t0\nq\twet\tdry\t1.0\n", {"label": "gold"}),
+        (
+            "a.csv",
+            "question,options,answer\n" + "".join(f"q,\"['wet', 'dry']\",{n}\n" for n in "xy"),
+            {"labels": "x,y"},
+        ),
+        ("a.jsonl", [{"question": "q", "choices": ["wet", "dry"], "answer": index} for index in (0, 1)], {}),
+    ],
+)
+def test_multiple_choice(name, content, options, saved):
+    reading = read("multiple-choice", saved(name, content), **options)
+    examples = with_label_ids(job("multiple-choice"), reading, [])
+    assert [(row["options"], row["labels"]) for row in examples] == [(["wet", "dry"], 0), (["wet", "dry"], 1)]
+
+
+def test_multiple_choice_that_is_in_doubt(saved):
+    path = saved("a.csv", "story,question,A,B,C,answer\ns,q,x,y,z,1\ns,q,x,y,z,2\n")
+    assert fields(read("race", path, labels=["1,2,3"]), "text", "label") == [("s", "A"), ("s", "B")]
+    for content, message in [
+        (path.read_text(), "--labels 0,1,2 or --labels 1,2,3"),
+        ("question,A,B,answer\n1+1,2,1,2\n", "--labels"),  # The answer may be an option's text.
+        ("question,A,B,answer\nq,x,y,0\nq,x,y,n/a\n", "row 3 has the answer 'n/a'"),
+        ("question,A,C,answer\nq,x,y,A\n", "a column for each option"),
+        ('question,options,answer\nq,"[1, 2]",A\nq,"[1, 2, 3]",A\n', "row 3 has 3 options"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read("race", saved("b.csv", content))
+
+
+@pytest.mark.parametrize(
+    "key, span",
+    [
+        ("label", [0, 10, "ORG"]),
+        ("label", {"start": 0, "end": 11, "text": "Acme Flour ", "labels": ["ORG"]}),
+        ("entities", {"id": 3, "start_offset": 0, "end_offset": 10, "label": "ORG"}),
+        ("spans", {"start": 0, "end": 10, "label": "ORG"}),
+    ],
+)
+def test_entities_as_character_spans(key, span, saved):
+    path = saved("a.jsonl", [{"text": "Acme Flour won.", key: [span]}, {"text": "It closed", key: []}])
+    assert fields(read("ner", path), "words", "tags") == [([*WORDS, "."], [*TAGS, "O"]), (["It", "closed"], ["O", "O"])]
+
+
+@pytest.mark.parametrize(
+    "spans, message",
+    [
+        ([[0, 9, "ORG"]], "'Acme Flou'.*whole words"),
+        ([[0, 10, "ORG"], [5, 10, "FOOD"]], "overlaps"),
+        ([[0, 99, "ORG"]], "inside the text"),
+    ],
+)
+def test_spans_that_no_tags_can_spell(spans, message, saved):
+    with pytest.raises(ValueError, match=f"row 1 has the entity.*{message}"):
+        read("ner", saved("a.jsonl", [{"text": "Acme Flour won", "label": spans}]))

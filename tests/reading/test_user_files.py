@@ -10,6 +10,7 @@ from helpers import REFERENCE, cli_error, run_cli
 from pyarrow import parquet
 from transformers import AutoConfig
 
+from transformers_xl.reading.files import File
 from transformers_xl.reading.tables import read_table
 from transformers_xl.reading.task_data import TaskData
 from transformers_xl.reading.writing import write_table
@@ -55,12 +56,16 @@ def test_every_form_gives_the_clean_rows(name, tmp_path):
         parquet.write_table(pyarrow.table(dict(zip(COLUMNS, zip(*ROWS, strict=True), strict=True))), tmp_path / name)
     else:
         (tmp_path / name).write_bytes(FORMS[name].encode())
-    assert [tuple(row.values.values()) for row in read_table(tmp_path / name, COLUMNS)] == ROWS
+    assert [tuple(row.values.values()) for row in read_table(File(tmp_path / name), COLUMNS)] == ROWS
 
 
 def test_quotation_marks_in_a_data_set_s_tsv_are_text(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"opens\ta\nplain\tb\ncloses"\ta\n')
-    assert [row.values["text"] for row in read_table(tmp_path / "a.tsv", COLUMNS)] == ['"opens', "plain", 'closes"']
+    assert [row.values["text"] for row in read_table(File(tmp_path / "a.tsv"), COLUMNS)] == [
+        '"opens',
+        "plain",
+        'closes"',
+    ]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +104,7 @@ def test_label_names_and_columns_come_back_from_predict(tmp_path, capsys):
     command = ["predict", "--model", tmp_path / "model", "--file", tmp_path / "train.csv"]
     assert [(row["text"], row["label"]) for row in run_cli(capsys, *command)["predictions"]] == ROWS
     run_cli(capsys, *command, "--output-file", tmp_path / "out.csv")
-    assert list(read_table(tmp_path / "out.csv", COLUMNS))[-1].values["text"] == "'=1+1"
+    assert list(read_table(File(tmp_path / "out.csv"), COLUMNS))[-1].values["text"] == "'=1+1"
     assert "--overwrite" in cli_error(capsys, *command, "--output-file", tmp_path / "out.csv")
     run_cli(capsys, *command, "--output-dir", tmp_path)
     assert "--overwrite" in cli_error(capsys, *command, "--output-dir", tmp_path)

@@ -1,9 +1,10 @@
-"""What `test_distributed.py` runs on two nodes, or sharded: a signal to one process stops each job, which resumes."""
+"""What `test_distributed.py` runs on two nodes or under an engine: a signal to one process stops each job."""
 
 import json
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,28 +20,34 @@ HELD_OUT = {
 }
 
 
-def adapt(folder):
+def adapt(folder, **engine):
     """Both the adapters and the scale of the targets are merged into the weights after training."""
     rows = Path("rows.csv").read_text().replace(",coal", ",900").replace(",other", ",100")
     Path(file := f"numbers{os.environ.get('RANK')}.csv").write_text(rows)
     options = {"preset": None, "config_overrides": None, "model": "finetune", "task": "regression", "lora": True}
+    options |= engine
     return run("finetune", folder, train_file=file, validation_file=shutil.copy(file, f"copy-of-{file}"), **options)
 
 
 def stop_last_process(model):
     assert isinstance(next(model.parameters()), DTensor) == ("ACCELERATE_USE_FSDP" in os.environ)
     if os.environ["RANK"] == "1":
-        os.kill(os.getpid(), signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
 
 
 if __name__ == "__main__":
-    results = {}
+    results, engine = {}, {"deepspeed": sys.argv[1]} if sys.argv[1:] else {}
     for job in OPTIONS:
         with after_step(3, stop_last_process), pytest.raises(KeyboardInterrupt, match="step 3"):
-            run(job, job, save_total_limit=9, **HELD_OUT[job])
+            run(job, job, save_total_limit=9, **HELD_OUT[job], **engine)
         results[job] = resume(job, job)
-    if "ACCELERATE_USE_FSDP" in os.environ:
+    if engine:
+        adapt("adapted", **engine)
+    elif "ACCELERATE_USE_FSDP" in os.environ:
         adapt("adapted")
+        os.environ["FSDP_ACTIVATION_CHECKPOINTING"] = "true"
+        with pytest.raises(ValueError, match="--gradient-checkpointing"):
+            run("train")
     else:
         Path("own.txt").write_text(Path("text.txt").read_text() + "coal\n" * int(os.environ["RANK"]))
         with pytest.raises(ValueError, match="not the same on every node"):

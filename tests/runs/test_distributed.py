@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,7 @@ def assert_like_one_process(*folders):
     for job in OPTIONS:
         alone = run(job, f"{job}-alone", **HELD_OUT[job])
         assert results[job]["loss"] == pytest.approx(alone["loss"], abs=1e-4), job
+        assert results[job].get("parameters") == alone.get("parameters"), job
         for folder in folders:
             assert logged(folder / job) == pytest.approx(logged(f"{job}-alone"), abs=1e-4), job
             close(weights(folder / job), weights(f"{job}-alone"), 1e-3)
@@ -63,6 +65,19 @@ def test_a_sharded_run_resumes_and_ends_as_an_ordinary_folder(tmp_path):
     close(weights("adapted"), weights("adapted-alone"), 1e-2)
 
 
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed, which compiles code on its first use")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_run_under_deepspeed_resumes_and_ends_as_an_ordinary_folder(stage, tmp_path):
+    from_trainer = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    config = {"zero_optimization": {"stage": stage}, **dict.fromkeys(from_trainer, "auto")}
+    Path("zero.json").write_text(json.dumps(config))
+    python(LAUNCHED, "zero.json", processes=2, DS_ACCELERATOR="cpu")
+    assert_like_one_process(tmp_path)
+    assert Path("adapted/checkpoint-6/global_step6").is_dir()
+    adapt("adapted-alone")
+    close(weights("adapted"), weights("adapted-alone"), 1e-2)
+
+
 def test_two_processes_with_accumulation_give_the_results_of_one(tmp_path):
     (tmp_path / "text.txt").write_text(story(120))
     rows = [f"{line},{'coal' in line}\n" for line in story(41).splitlines() if line]
@@ -83,7 +98,7 @@ def test_a_killed_run_resumes_to_the_same_weights(capsys):
     with subprocess.Popen(
         [sys.executable, "-m", "transformers_xl", *words, "out"], stderr=subprocess.DEVNULL
     ) as process:
-        while process.poll() is None and not any(Path("out").glob("checkpoint-10")):
+        while process.poll() is None and not any(Path("out").glob("checkpoint-10/model.safetensors")):
             time.sleep(0.002)
         process.kill()
     assert not Path("out/model.safetensors").exists()

@@ -1,6 +1,5 @@
 """A resume goes on with what the run began with, and names what differs."""
 
-import os
 import shlex
 import shutil
 import signal
@@ -17,7 +16,7 @@ from transformers_xl.runs.presets import PRESETS
 
 
 def stopped(job, step=3, **options):
-    with after_step(step, lambda _: os.kill(os.getpid(), signal.SIGTERM)), pytest.raises(KeyboardInterrupt) as stop:
+    with after_step(step, lambda _: signal.raise_signal(signal.SIGTERM)), pytest.raises(KeyboardInterrupt) as stop:
         run(job, **options)
     return str(stop.value)
 
@@ -44,7 +43,7 @@ def test_the_status_names_the_signal(number, status, capsys):
     from transformers_xl.cli import main
 
     stopped("train", 1)
-    with after_step(2, lambda _: os.kill(os.getpid(), number)):
+    with after_step(2, lambda _: signal.raise_signal(number)):
         assert main(["train", "--output-dir", "out", "--resume-from-checkpoint"]) == status
     assert capsys.readouterr().err.endswith("transformers-xl train --output-dir out --resume-from-checkpoint\n")
 
@@ -98,7 +97,7 @@ def test_a_run_killed_after_its_last_checkpoint_takes_no_more_steps():
 
 def test_a_run_that_went_back_resumes_from_its_newest_checkpoint():
     run("train", save_total_limit=9)
-    with after_step(3, lambda _: os.kill(os.getpid(), signal.SIGTERM)), pytest.raises(KeyboardInterrupt):
+    with after_step(3, lambda _: signal.raise_signal(signal.SIGTERM)), pytest.raises(KeyboardInterrupt):
         resume("train", resume_from_checkpoint="out/checkpoint-2", learning_rate=0.0)
     resume("train")
     close(weights(), weights("out/checkpoint-2"), 0)

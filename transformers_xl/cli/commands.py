@@ -1,6 +1,7 @@
 """The `transformers-xl` command. Each subcommand calls a Python function and prints what it returns."""
 
 import inspect
+import logging
 import os
 import signal
 import sys
@@ -9,12 +10,14 @@ from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module, metadata
+from io import TextIOWrapper
 from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
+from ..display import one_line, printable
 from ..hub.pushing import push, wants_privacy
 from ..runs.settings import flag
 from ..runs.supported import refuse_unused
@@ -116,6 +119,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a wrong command line, 1 for any other error, and 128 plus a signal's number."""
+    _prepare_terminal()
     line = list(sys.argv[1:] if argv is None else argv)
     name, *words = [word for word in line if word != "--traceback"] or ["--help"]
     if name in ("-h", "--help", "--help-all", "--version"):
@@ -130,11 +134,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             result = function(**options)
     except (*MISTAKES, KeyboardInterrupt) as error:
         if "--traceback" in line:
-            traceback.print_exc()
+            print(printable(traceback.format_exc()), end="", file=sys.stderr)
         if isinstance(error, KeyboardInterrupt):
-            print(f"transformers-xl: interrupted. {error}".rstrip(), file=sys.stderr)
+            print(f"transformers-xl: interrupted. {printable(str(error))}".rstrip(), file=sys.stderr)
             return 128 + getattr(error, "signal_number", signal.SIGINT)
-        print(f"transformers-xl: error: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"transformers-xl: error: {one_line(error)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     if int(os.environ.get("RANK", 0)) == 0:
         _show(as_json(result) if wants_json else result["text"] if name == "generate" else as_tables(result))
@@ -143,9 +147,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _prepare_terminal() -> None:
+    """Warnings name the user's files. And on Windows, redirected output has an encoding that lacks most characters."""
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_PrintableFormatter())
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def _show(text: str) -> None:
     try:
-        print(text, flush=True)
+        print(printable(text), flush=True)
     except BrokenPipeError:  # A reader such as `head` has had enough. Python would flush once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -126,8 +126,8 @@ def _classifier(folder: Path) -> dict[str, Any]:
     rows = [json.dumps({"text": text, "label": label}) + "\n" for text, label in labels.items()]
     training, held_out = folder / "docstrings.train.jsonl", folder / "docstrings.valid.jsonl"
     is_repeated = training.exists()
-    training.write_text("".join(row for index, row in enumerate(rows) if index % HELD_OUT_EVERY))
-    held_out.write_text("".join(rows[::HELD_OUT_EVERY]))
+    training.write_text("".join(row for index, row in enumerate(rows) if index % HELD_OUT_EVERY), encoding="utf-8")
+    held_out.write_text("".join(rows[::HELD_OUT_EVERY]), encoding="utf-8")
     result = finetune(
         task="classification",
         preset="xlnet-tiny",

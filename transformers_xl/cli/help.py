@@ -21,6 +21,8 @@ TRAINER_FLAGS = (
     "--per-device-train-batch-size, --bf16, --resume-from-checkpoint and --push-to-hub. "
 )
 FLAG_WIDTH = 30
+ONLY_IN_FULL_HELP = ("dialect", "traceback")
+"""They are needed only after an error, and the short help must fit a screen."""
 
 
 def argument_docs(function: Callable[..., object]) -> dict[str, str]:
@@ -37,7 +39,7 @@ def short_help(
     lines = [f"{parser.prog}: {parser.description}", "", "examples:"]
     lines += [f"  {parser.prog} {example}".rstrip() for example in examples]
     lines += ["", "options:"]
-    for option in options:
+    for option in (option for option in options if option.dest not in ONLY_IN_FULL_HELP):
         value = option.metavar if option.option_strings and option.nargs in (None, "+") else ""
         name = f"{(option.option_strings or [option.dest.upper()])[0]} {value}{'...' * (option.nargs == '+')}"
         name = f"  {name} ".ljust(FLAG_WIDTH)

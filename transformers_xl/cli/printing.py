@@ -2,8 +2,11 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
+
+from ..display import printable
 
 MAX_CELL = 70
 
@@ -27,7 +30,7 @@ def _cell(value: object) -> str:
     if isinstance(value, list):
         return " ".join(map(_cell, value))
     text = f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)
-    return "".join(char if char.isprintable() else " " for char in text)
+    return printable(re.sub(r"[\t\n]", " ", text))
 
 
 def as_tables(result: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import EvalResult, HfApi, ModelCard, ModelCardData
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..display import one_line
 from ..modeling.privacy import open_repository
 from ..modeling.xlnet.config import POOLING_HEADS
 
@@ -77,10 +78,10 @@ def model_card(
     architecture = (config.architectures or [""])[0]
     pipeline_tag = next(head[0] for part, head in HEADS.items() if part in architecture)
     family, paper = FAMILIES.get(config.model_type, (config.model_type, None))
-    name = Path(model_id).resolve().name
+    name = one_line(Path(model_id).resolve().name)
     numbers = {key: value for key, value in (results or {}).items() if isinstance(value, (int, float))}
     dataset_name = dataset_name or dataset or "custom"
-    dataset_name = dataset_name if is_hub_id(dataset_name) else Path(dataset_name).absolute().name
+    dataset_name = dataset_name if is_hub_id(dataset_name) else one_line(Path(dataset_name).absolute().name)
     dataset = dataset if dataset and is_hub_id(dataset) else None
     measured = [
         EvalResult(pipeline_tag, dataset or "custom", dataset_name, metric, value) for metric, value in numbers.items()
@@ -142,7 +143,7 @@ def renamed(card_text: str, model_id: str) -> str:
 
 def as_text(value: object) -> str:
     """Keep a user's text from being read as Markdown or HTML."""
-    return re.sub(r"[\\`*_\[\]<>&|#~!$]|:(?=//)", lambda mark: f"&#{ord(mark[0])};", " ".join(str(value).split()))
+    return re.sub(r"[\\`*_\[\]<>&|#~!$]|:(?=//)", lambda mark: f"&#{ord(mark[0])};", one_line(value))
 
 
 def _model_id_line(model_id: str) -> str:

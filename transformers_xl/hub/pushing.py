@@ -91,8 +91,7 @@ def push_folder(
         again += ["--revision", revision] if revision else []
         cause = " ".join(str(error).split()) or type(error).__name__
         raise PushError(
-            f"Could not push to {repo_id}: {cause} The model is whole in {folder}. "
-            f"To push again: {command_line(again)}"
+            f"Could not push to {repo_id}: {cause} The model is whole in {folder}. To push again: {command_line(again)}"
         ) from error
     return {"url": f"{api.endpoint}/{repo_id}", "visibility": "private" if is_private else "public"}, commit
 

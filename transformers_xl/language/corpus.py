@@ -20,11 +20,12 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from transformers import PreTrainedTokenizerBase
 
 from ..reading.files import PathLike
+from ..reading.tables import check_reading_options
 from ..saving import replacing
 from .encoding import DOCUMENT, encoded, end_token_of, reads_lines, tokenizer_facts
 from .sources import Paths, Source
 
-FORMAT = 3
+FORMAT = 4
 BLOCK = 2**20
 """Tokens at a time, in a pass over the whole corpus."""
 
@@ -77,15 +78,29 @@ class Corpus:
             raise ValueError(f"{name} holds {self.id_range[0]}, but token ids must not be negative.")
 
     @classmethod
-    def from_file(cls, path: Paths, tokenizer: Any = None, text_column: str = "text") -> Self:
+    def from_file(
+        cls,
+        path: Paths,
+        tokenizer: Any = None,
+        text_column: str = "text",
+        *,
+        encoding: str | None = None,
+        dialect: str | None = None,
+        spelled_out: bool | None = None,
+    ) -> Self:
         """Read text files, tables or `.npy` arrays of token ids.
 
         Args:
             path: A file, a folder, a pattern such as `src/**/*.py`, or a list of them.
             tokenizer: Any Hugging Face tokenizer. Arrays need none.
             text_column: The column or field of a table that holds the text.
+            encoding: The text files' encoding, such as cp1252. By default UTF-8.
+            dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
+            spelled_out: The text is written as the authors' scripts prepare enwik8 or text8.
         """
-        return cls._of(Source.at(path, text_column), tokenizer)
+        source = Source.at(path, text_column, encoding, dialect)
+        check_reading_options(source.files, encoding, dialect)
+        return cls._of(source.with_spelling(spelled_out), tokenizer)
 
     @classmethod
     def from_hub(
@@ -133,7 +148,7 @@ class Corpus:
     def _of(cls, source: Source, tokenizer: Any) -> Self:
         if source.holds_ids:
             end = None if tokenizer is None else tokenizer.eos_token_id
-            return cls(source.name, [_load(path) for path in source.files], end_token_id=end)
+            return cls(source.name, [_load(file.path) for file in source.files], end_token_id=end)
         if tokenizer is None:
             raise ValueError(f"{source.name} is text, which needs a tokenizer. Without one, use a .npy of token ids.")
         facts = json.dumps([FORMAT, source.identity, tokenizer_facts(tokenizer)], sort_keys=True)

@@ -47,6 +47,8 @@ def tokenizer_facts(tokenizer: PreTrainedTokenizerBase) -> list[object]:
 
 def encoded(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
     """The corpus in runs, none of them empty."""
+    if source.spelled_out and getattr(tokenizer, "unit", None) not in ("byte", "char"):
+        raise ValueError("--spelled-out needs a byte or char tokenizer.")
     source.require_text()
     begun = 0
     for ids, begins, unknown in (_by_line if reads_lines(tokenizer) else _verbatim)(source, tokenizer):
@@ -89,7 +91,8 @@ def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
                 yield ids + end, begins, count_unknown(tokenizer, text, ids)
                 in_document = bool(ids)
         return
-    spelled_out = tokenizer.is_spelled_out(list(islice(source.lines(unit), SAMPLE_LINES)))
+    sample = list(islice(source.lines(unit), SAMPLE_LINES))
+    spelled_out = source.spelled_out is None and tokenizer.is_spelled_out(sample)
     has_line_end = bool(tokenizer.encode_lines([""])[0])
     for texts, tags in _batches(pieces):
         for text, ids, (ends_line, begins) in zip(texts, tokenizer.encode_lines(texts, spelled_out), tags, strict=True):

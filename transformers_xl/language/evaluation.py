@@ -5,10 +5,11 @@ from typing import Any
 from transformers import AutoModelForCausalLM
 
 from ..reading.files import PathLike
+from ..reading.tables import check_reading_options
 from ..runs.loading import load_config, load_trained, with_overrides
 from ..runs.supported import refuse_unused
 from .corpus import Corpus
-from .job_data import fit_to_model, source_at, tokenizer_of
+from .job_data import DataOptions, fit_to_model, tokenizer_of
 from .memory_trainer import DEFAULT_TGT_LEN
 from .perplexity import DynamicEvaluation, stream_loss
 from .sources import Paths
@@ -29,6 +30,9 @@ def evaluate_file(
     reset_documents: bool | None = None,
     batch_size: int = 1,
     text_column: str = "text",
+    encoding: str | None = None,
+    dialect: str | None = None,
+    spelled_out: bool | None = None,
     dynamic: bool = False,
     dynamic_learning_rate: float = DynamicEvaluation.learning_rate,
     dynamic_decay: float = DynamicEvaluation.decay,
@@ -49,6 +53,9 @@ def evaluate_file(
         reset_documents: Start each document afresh. By default, if the model was trained so.
         batch_size: Cut the corpus into this many equal streams. Their first tokens are not scored.
         text_column: The column or field with the text.
+        encoding: The text files' encoding, such as cp1252. By default UTF-8.
+        dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
+        spelled_out: The text is written as the authors prepare enwik8 (104 105 32) or text8 (h i _).
         dynamic: Learn from each segment after scoring it.
         dynamic_learning_rate: How fast to learn.
         dynamic_decay: How fast to return to the original weights.
@@ -76,11 +83,16 @@ def evaluate_file(
     objective = NextTokenObjective(
         settings.pop("tgt_len"), None, config.model_type, bool(settings.pop("reset_documents"))
     )
+    may_be_spelled_out = bool(settings.pop("spelled_out", False))
     with_overrides(config, settings)
     if config.mem_len is None:
         config.mem_len = 384  # As in pretraining. Keeping everything would take time quadratic in the file's length.
 
-    source = source_at(file, dataset_name, dataset_config_name, split, text_column)
+    data = DataOptions(
+        dataset_name, dataset_config_name, text_column, encoding, dialect, spelled_out, may_be_spelled_out
+    )
+    source = data.source(file, split)
+    check_reading_options(source.files, encoding, dialect)
     corpus = Corpus._of(source, None if source.holds_ids else tokenizer_of(model))
     fit_to_model(corpus, config)
     streams = Streams(corpus, objective, batch_size)

@@ -1,13 +1,13 @@
 """From a job's options to corpora that fit its model."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedConfig
 from transformers.utils.hub import has_file
 
 from ..reading.files import PathLike
+from ..reading.tables import check_reading_options
 from ..runs.loading import load_tokenizer
 from .corpus import Corpus
 from .sources import Paths, Source
@@ -19,40 +19,44 @@ MAX_VOCABULARY = 2**22
 
 @dataclass(frozen=True)
 class DataOptions:
-    """The options that say where the corpora are."""
+    """The options that say where the corpora are, and how they are written."""
 
-    train_file: Paths | None
-    validation_file: Paths | None
     dataset_name: str | None
     dataset_config_name: str | None
     text_column: str
-    separates_splits: bool = True
-    """False for a run that began in format 1 or 2, which must go on with the data that it began with."""
+    encoding: str | None
+    dialect: str | None
+    spelled_out: bool | None = None
+    may_be_spelled_out: bool = False
+    """Whether the model is one of enwik8 or text8."""
 
-    @cached_property
-    def sources(self) -> tuple[Source, Source | None]:
-        """For training and, if there is any, for validation."""
-        if bool(self.train_file) == bool(self.dataset_name):
+    def source(self, paths: Paths | None, split: str) -> Source:
+        """The files, or else that split of the data set."""
+        if self.dataset_config_name and not self.dataset_name:
+            raise ValueError("--dataset-config-name needs --dataset-name.")
+        if paths:
+            source = Source.at(paths, self.text_column, self.encoding, self.dialect)
+        else:
+            source = Source.on_hub(str(self.dataset_name), self.dataset_config_name, split, self.text_column)
+        return source.with_spelling(self.spelled_out, self.may_be_spelled_out)
+
+    def splits(
+        self, train_file: Paths | None, validation_file: Paths | None, are_kept_apart: bool
+    ) -> tuple[Source, Source | None]:
+        """For training and, if there is any, for validation. Runs of format 1 and 2 did not keep them apart."""
+        if bool(train_file) == bool(self.dataset_name):
             raise ValueError("Pass either --train-file or --dataset-name.")
-        training = source_at(self.train_file, self.dataset_name, self.dataset_config_name, "train", self.text_column)
-        if self.validation_file:
-            held_out = Source.at(self.validation_file, self.text_column)
-            return training.without(held_out) if self.separates_splits else training, held_out
+        training = self.source(train_file, "train")
+        held_out = self.source(validation_file, "validation") if validation_file or self._has_validation() else None
+        check_reading_options([*training.files, *(held_out.files if held_out else ())], self.encoding, self.dialect)
+        return training.without(held_out) if held_out and are_kept_apart else training, held_out
+
+    def _has_validation(self) -> bool:
         if self.dataset_name is None:
-            return training, None
+            return False
         import datasets
 
-        if "validation" not in datasets.get_dataset_split_names(self.dataset_name, self.dataset_config_name):
-            return training, None
-        return training, Source.on_hub(self.dataset_name, self.dataset_config_name, "validation", self.text_column)
-
-
-def source_at(
-    paths: Paths | None, dataset_name: str | None, config_name: str | None, split: str, column: str
-) -> Source:
-    if config_name and not dataset_name:
-        raise ValueError("--dataset-config-name needs --dataset-name.")
-    return Source.at(paths, column) if paths else Source.on_hub(str(dataset_name), config_name, split, column)
+        return "validation" in datasets.get_dataset_split_names(self.dataset_name, self.dataset_config_name)
 
 
 def tokenizer_of(model: PathLike) -> Any:

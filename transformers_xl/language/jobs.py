@@ -29,7 +29,10 @@ CONTINUED: dict[str, dict[str, Any]] = {
 """The recipes for going on from a trained model."""
 TEST_SETTINGS = {"tgt_len", "mem_len", "clamp_len", "same_length"}
 METRICS = ("loss", "perplexity", "bits_per_token")
-DATA_OPTIONS = ("train_file", "validation_file", "dataset_name", "dataset_config_name", "text_column")
+DATA_OPTIONS = (
+    *("train_file", "validation_file", "dataset_name", "dataset_config_name"),
+    *("text_column", "encoding", "dialect", "spelled_out"),
+)
 
 
 @training_job(may_change=(*DATA_OPTIONS, "eval_mem_len", "muon_learning_rate"))
@@ -45,8 +48,11 @@ def train(
     dataset_name: str | None = None,
     dataset_config_name: str | None = None,
     text_column: str = "text",
+    encoding: str | None = None,
+    dialect: str | None = None,
     tokenizer: PathLike | None = None,
     vocab_size: int | None = None,
+    spelled_out: bool | None = None,
     tgt_len: int | None = None,
     mem_len: int | None = None,
     eval_mem_len: int | None = None,
@@ -69,8 +75,11 @@ def train(
         dataset_name: A Hub data set, in place of the files.
         dataset_config_name: Its configuration.
         text_column: The column or field with the text.
+        encoding: The text files' encoding, such as cp1252. By default UTF-8.
+        dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
         tokenizer: Any saved one, or word, char or byte to build one. Token ids need none.
         vocab_size: The largest size of a new vocabulary. For token ids its size, by default up to the largest id.
+        spelled_out: The text is written as the authors prepare enwik8 (104 105 32) or text8 (h i _).
         tgt_len: Tokens in a segment.
         mem_len: Positions in the memory.
         eval_mem_len: Positions in the memory during evaluation.
@@ -85,6 +94,15 @@ def train(
     recipe: Preset = run.recipe(lambda: _recipe("transfo-xl", "train", preset, model))
     lengths = {name: value for name, value in (("tgt_len", tgt_len), ("mem_len", mem_len)) if value is not None}
     overrides = {**lengths, **(config_overrides or {})}
+    began = load_config(start) if (start := run.checkpoint or model) else None
+    known = (began.evaluation or {}) if began else recipe.data
+    may_be_spelled_out = bool(known.get("spelled_out"))
+    if not run.is_new_format:  # Such a run looked for that form in any corpus of bytes or characters.
+        may_be_spelled_out = getattr(tokenizer_of(str(run.checkpoint)), "unit", None) in ("byte", "char")
+    data = DataOptions(
+        dataset_name, dataset_config_name, text_column, encoding, dialect, spelled_out, may_be_spelled_out
+    )
+    sources = data.splits(train_file, validation_file, run.is_new_format)
 
     def make_tokenizer(source: Source) -> Any:
         choice = tokenizer or (None if model or source.holds_ids else recipe.data["tokenizer"])
@@ -106,18 +124,18 @@ def train(
         # Test settings suit only the lengths that they were found for.
         tested = {} if overrides.keys() & TEST_SETTINGS else {n: v for n, v in stored.items() if n in TEST_SETTINGS}
         tested |= {} if eval_mem_len is None else {"mem_len": eval_mem_len}
-        config.evaluation = tested | ({"reset_documents": True} if resets else {}) or None
+        reading = {"reset_documents": resets, "spelled_out": may_be_spelled_out or bool(sources[0].spelled_out)}
+        config.evaluation = tested | {name: True for name, is_set in reading.items() if is_set} or None
         objective = NextTokenObjective(config.tgt_len, reset_documents=resets)
         longer = recipe.data.get("eval_mem_len") if eval_mem_len is None and mem_len is None else eval_mem_len
         return objective, replace(objective, mem_len=longer)
 
-    data = DataOptions(train_file, validation_file, dataset_name, dataset_config_name, text_column, run.is_new_format)
-    trainer = _trainer(run, recipe, model, overrides, data, make_tokenizer, make_objectives, vocab_size)
+    trainer = _trainer(run, recipe, model, overrides, sources, make_tokenizer, make_objectives, vocab_size)
     equip(trainer, recipe.data, muon_learning_rate, average_last)
     uses_muon = isinstance(trainer.optimizer, Muon)
     if run.keep("muon", lambda: uses_muon) != uses_muon:
         raise ValueError(f"Cannot resume from {run.checkpoint}: Muon's rate may change, but not whether it is used.")
-    return _complete(run, trainer, data, model)
+    return _complete(run, trainer, sources, dataset_name, model)
 
 
 @training_job(may_change=DATA_OPTIONS)
@@ -133,6 +151,8 @@ def pretrain(
     dataset_name: str | None = None,
     dataset_config_name: str | None = None,
     text_column: str = "text",
+    encoding: str | None = None,
+    dialect: str | None = None,
     tokenizer: PathLike | None = None,
     vocab_size: int | None = None,
     seq_len: int | None = None,
@@ -159,6 +179,8 @@ def pretrain(
         dataset_name: A Hub data set, in place of the files.
         dataset_config_name: Its configuration.
         text_column: The column or field with the text.
+        encoding: The text files' encoding, such as cp1252. By default UTF-8.
+        dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
         tokenizer: A saved tokenizer or a `spiece.model`.
         vocab_size: The largest size of a new vocabulary.
         seq_len: Tokens in an example.
@@ -196,9 +218,11 @@ def pretrain(
         objective = PermutationObjective(collator, length, bi_data)
         return objective, objective.for_evaluation()
 
-    data = DataOptions(train_file, validation_file, dataset_name, dataset_config_name, text_column, run.is_new_format)
+    data = DataOptions(dataset_name, dataset_config_name, text_column, encoding, dialect)
+    sources = data.splits(train_file, validation_file, run.is_new_format)
     overrides = {**({} if mem_len is None else {"mem_len": mem_len}), **(config_overrides or {})}
-    return _complete(run, _trainer(run, recipe, model, overrides, data, make_tokenizer, make_objectives), data, model)
+    trainer = _trainer(run, recipe, model, overrides, sources, make_tokenizer, make_objectives)
+    return _complete(run, trainer, sources, dataset_name, model)
 
 
 def _recipe(model_type: str, command: str, preset: str | None, model: PathLike | None) -> Preset:
@@ -220,14 +244,14 @@ def _trainer(
     recipe: Preset,
     model_name: PathLike | None,
     overrides: Mapping[str, Any],
-    data: DataOptions,
+    sources: tuple[Source, Source | None],
     make_tokenizer: Callable[[Source], Any],
     make_objectives: Callable[[Any, Any], tuple[Objective, Objective]],
     vocab_size: int | None = None,
 ) -> MemoryTrainer:
     arguments = run.training_arguments({"per_device_eval_batch_size": 10, **recipe.training})
     check_metric(arguments, METRICS)
-    source, held_out = data.sources
+    source, held_out = sources
     run.check_do_eval(held_out is not None)
     run.refuse_unused("for a language model. Use `evaluate` or `score`", do_predict=arguments.do_predict)
     if not source.holds_ids:
@@ -268,13 +292,15 @@ def _trainer(
     return trainer
 
 
-def _complete(run: Run, trainer: Any, data: DataOptions, model_name: PathLike | None) -> dict[str, Any]:
-    source, held_out = data.sources
+def _complete(
+    run: Run, trainer: Any, sources: tuple[Source, Source | None], dataset_name: str | None, model_name: PathLike | None
+) -> dict[str, Any]:
+    source, held_out = sources
     results = run.train(
         trainer,
-        f"Trained on {data.dataset_name or source.public_name}.",
+        f"Trained on {dataset_name or source.public_name}.",
         base_model=model_name and str(model_name),
-        dataset=data.dataset_name,
+        dataset=dataset_name,
         dataset_name=held_out and held_out.public_name,
     )
     results["parameters"] = trainer.model.num_parameters()

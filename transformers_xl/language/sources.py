@@ -3,23 +3,20 @@
 import filecmp
 import glob
 import hashlib
-import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
-from itertools import chain, islice
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Self
 
-from ..reading.files import PathLike, format_of, json_records, open_text
-from ..reading.tables import RECORD_FORMATS, SPREADSHEETS, column_texts
+from ..reading.files import File, PathLike, json_records
+from ..reading.tables import JSON_FORMATS, RECORD_FORMATS, SPREADSHEETS, column_texts
 
-_warn_once = cache(logging.getLogger(__name__).warning)
 MAX_PIECE = 2**16
 """A longer line, such as all of text8, is read in pieces."""
 SAMPLE_LINES = 100
-JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv", *RECORD_FORMATS, *SPREADSHEETS)
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 SPELLINGS = {"bytes": (re.compile(r"1?\d?\d|2[0-4]\d|25[0-5]"), "32"), "characters": (re.compile("."), "_")}
@@ -42,12 +39,34 @@ def files_in(paths: Paths) -> list[Path]:
             files.append(path)
             continue
         pattern = Path(glob.escape(str(path)), "**") if path.is_dir() else path
-        found = sorted(map(Path, glob.iglob(str(pattern), recursive=True)))  # noqa: PTH207 (it skips hidden files)
-        found = [file for file in found if file.is_file() and file.parent.name != "__pycache__"]
+        found: dict[Path, Path] = {}
+        for file in sorted(_matches(pattern), key=lambda file: file.parts):  # Windows would ignore the letter case.
+            if file.is_file() and file.parent.name != "__pycache__":
+                found.setdefault(file.resolve(), file)  # Links may lead to one file in several ways.
         if not found:
             raise FileNotFoundError(f"There are no files in {path}.")
-        files += found
+        files += found.values()
     return files
+
+
+def _matches(pattern: Path) -> Iterator[Path]:
+    """`glob` skips hidden files, but its own `**` would follow a link in circles."""
+    if "**" not in pattern.parts:
+        yield from map(Path, glob.iglob(str(pattern)))  # noqa: PTH207
+        return
+    split = pattern.parts.index("**")
+    for top in _matches(Path(*pattern.parts[:split])):
+        for folder in _folders_under(top, []):
+            yield from _matches(Path(glob.escape(str(folder)), *pattern.parts[split + 1 :] or ["*"]))
+
+
+def _folders_under(folder: Path, above: list[Path]) -> Iterator[Path]:
+    """It and those in it at any depth, less any link that leads back to a folder `above`, or past it."""
+    real = folder.resolve()
+    if folder.is_dir() and not any(outer.is_relative_to(real) for outer in above):
+        yield folder
+        for inner in folder.glob("[!.]*"):
+            yield from _folders_under(inner, [*above, real]) if inner.is_dir() else ()
 
 
 @dataclass(frozen=True)
@@ -56,16 +75,18 @@ class Source:
 
     locations: Sequence[PathLike]
     text_column: str = "text"
-    files: Sequence[Path] = ()
+    files: Sequence[File] = ()
     dataset: Any = None
+    spelled_out: bool | None = None
+    """Whether the text files are in one of the `SPELLINGS`. None lets the authors' own tokenizers decide."""
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset, Mapping):
             raise ValueError(f"Pass one split of the data set, not all of {list(self.dataset)}.")
 
     @classmethod
-    def at(cls, paths: Paths, text_column: str) -> Self:
-        return cls(paths_in(paths), text_column, files_in(paths))
+    def at(cls, paths: Paths, text_column: str, encoding: str | None = None, dialect: str | None = None) -> Self:
+        return cls(paths_in(paths), text_column, [File(path, encoding, dialect) for path in files_in(paths)])
 
     @classmethod
     def on_hub(cls, name: str, config_name: str | None, split: str, text_column: str) -> Self:
@@ -73,18 +94,27 @@ class Source:
 
         return cls([f"{name} ({split})"], text_column, dataset=datasets.load_dataset(name, config_name, split=split))
 
+    def with_spelling(self, spelled_out: bool | None, is_expected: bool = False) -> Self:
+        """As the user says. Else, where that form `is_expected`, as for enwik8, the first file shows if it has it."""
+        if spelled_out is None and is_expected and self.files and self.files[0].format not in (*TABLES, ".npy"):
+            spelled_out = bool(_spelling(self.files[0])) or None
+        if spelled_out and not (self.files and all(file.format not in (*TABLES, ".npy") for file in self.files)):
+            raise ValueError(f"--spelled-out is for plain text files, and {self.name} has others.")
+        return replace(self, spelled_out=spelled_out)
+
     def without(self, held_out: "Source") -> Self:
         """This source less the files of `held_out`, and any copies of them, that a folder or pattern brought in."""
         named = [Path(location) for location in self.locations]
+        others = [file.path for file in held_out.files]
 
         def is_held_out(file: Path) -> bool:
             if file in named:
-                if any(map(file.samefile, held_out.files)):
+                if any(map(file.samefile, others)):
                     raise ValueError(f"{file} is both training and validation data. Hold a part of it out.")
                 return False
-            return any(filecmp.cmp(file, other, shallow=False) for other in held_out.files)
+            return any(filecmp.cmp(file, other, shallow=False) for other in others)
 
-        files = [file for file in self.files if not is_held_out(file)]
+        files = [file for file in self.files if not is_held_out(file.path)]
         if self.files and not files:
             raise ValueError(f"Every file in {self.name} is also validation data, so none is left to train on.")
         return replace(self, files=files)
@@ -101,7 +131,7 @@ class Source:
     @cached_property
     def holds_ids(self) -> bool:
         """Whether the files are arrays of token ids, and not text."""
-        by_kind = {format_of(path) == ".npy": path for path in self.files}
+        by_kind = {file.format == ".npy": file for file in self.files}
         if len(by_kind) > 1:
             raise ValueError(f"A corpus cannot mix token ids, as in {by_kind[True]}, and text, as in {by_kind[False]}.")
         return True in by_kind
@@ -109,10 +139,11 @@ class Source:
     @cached_property
     def identity(self) -> str:
         """A digest of the content, wherever it lies and whatever it is called."""
-        digest = hashlib.sha256(self.text_column.encode())
-        for path in self.files:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest() + format_of(path).encode())
+        digest = hashlib.sha256(repr((self.text_column, self.spelled_out)).encode())
+        for file in self.files:
+            with file.path.open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+            digest.update(repr((file.format, file.encoding, file.dialect)).encode())
         for text in self._dataset_rows():
             digest.update(hashlib.sha256(text.encode()).digest())
         return digest.hexdigest()
@@ -128,23 +159,23 @@ class Source:
             if isinstance(document, str):
                 yield [(line, True) for line in document.replace("\r\n", "\n").removesuffix("\n").split("\n")]
             else:
-                yield _pieces(document, unit)
+                yield _pieces(document, unit, bool(self.spelled_out))
 
     def lines(self, unit: str | None = None) -> Iterator[str]:
         return (text for document in self.by_line(unit) for text, _ in document)
 
     def require_text(self) -> None:
-        if not any(line.strip() for line in self.lines("any bytes")):
+        if not any(line.strip() for line in self.lines("byte")):
             raise ValueError(f"{self.name} is empty: it holds no text.")
 
-    def _documents(self) -> Iterator[Path | str]:
-        for path in self.files:
-            if format_of(path) in JSON_LINES:
-                yield from self._texts(str(path), json_records(path))
-            elif format_of(path) in TABLES:
-                yield from column_texts(path, self.text_column)
+    def _documents(self) -> Iterator[File | str]:
+        for file in self.files:
+            if file.format in JSON_FORMATS:
+                yield from self._texts(str(file), json_records(file))
+            elif file.format in TABLES or file.dialect:
+                yield from column_texts(file, self.text_column)
             else:
-                yield path
+                yield file
         yield from self._dataset_rows()
 
     def _dataset_rows(self) -> Iterator[str]:
@@ -168,21 +199,18 @@ def _listed(names: list[str]) -> str:
     return " + ".join(names) if len(names) < 4 else f"{names[0]} + {len(names) - 1} more"
 
 
-def _parts(path: Path) -> Iterator[str]:
-    with open_text(path, newline="") as file:
-        yield from iter(partial(file.read, MAX_PIECE), "")
+def _parts(file: File) -> Iterator[str]:
+    with file.open(newline="") as text:
+        yield from iter(partial(text.read, MAX_PIECE), "")
 
 
-def _pieces(path: Path, unit: str | None) -> Iterator[Piece]:
-    errors = "surrogateescape" if unit in ("byte", "any bytes") else "strict"
-    with open_text(path, errors=errors) as file:
-        pieces = _cut_lines(file)
-        sample = list(islice(pieces, SAMPLE_LINES))
-        spelling = _spelling(sample) if unit in ("byte", "char") else None
-        if spelling:
-            _warn_once(f"Reading {path} as the {spelling} that it spells.")
-        for text, ends_line in chain(sample, pieces):
-            yield _spelled(path, text, spelling, errors) if spelling else text, ends_line
+def _pieces(file: File, unit: str | None, spelled_out: bool = False) -> Iterator[Piece]:
+    errors, spelling = "surrogateescape" if unit == "byte" else "strict", None
+    if spelled_out and not (spelling := _spelling(file)):
+        raise ValueError(f"{file} is not spelled out as enwik8 (104 105 32) or text8 (h i _) is.")
+    with file.open(errors=errors) as text:
+        for piece, ends_line in _cut_lines(text):
+            yield _spelled(file, piece, spelling, errors) if spelling else piece, ends_line
 
 
 def _cut_lines(file: IO[str]) -> Iterator[Piece]:
@@ -198,18 +226,18 @@ def _cut_lines(file: IO[str]) -> Iterator[Piece]:
             pending = pending[cut:] + following
 
 
-def _spelling(sample: list[Piece]) -> str | None:
-    symbols = {symbol for text, _ in sample for symbol in text.split()}
+def _spelling(file: File) -> str | None:
+    symbols = {symbol for text, _ in islice(_pieces(file, "byte"), SAMPLE_LINES) for symbol in text.split()}
     fitting = (
         name for name, (form, space) in SPELLINGS.items() if space in symbols and all(map(form.fullmatch, symbols))
     )
     return next(fitting, None)
 
 
-def _spelled(path: Path, line: str, spelling: str, errors: str) -> str:
+def _spelled(file: File, line: str, spelling: str, errors: str) -> str:
     symbols = line.split()
     if not all(map(SPELLINGS[spelling][0].fullmatch, set(symbols))):
-        raise ValueError(f"{path} begins as spelled-out {spelling}, but goes on with {line[:40]!r}.")
+        raise ValueError(f"{file} begins as spelled-out {spelling}, but goes on with {line[:40]!r}.")
     if spelling == "bytes":
         return bytes(map(int, symbols)).decode("utf-8", errors)
     return "".join(symbols).replace("_", " ")

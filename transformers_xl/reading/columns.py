@@ -41,7 +41,8 @@ def check_columns(place: str, header: Sequence[str], columns: Columns, advice: s
     found = by_name_or_number(header, columns)
     for field in (field for field in columns if field not in found):
         shown = ", ".join(repr(name[:40]) for name in header[:20])
-        flag = f" Give {FLAGS[field]} a name, or a number from 1." if field in FLAGS else ""
+        kind = field.partition(" ")[0]  # Several label columns are the fields `label 1`, `label 2` and so on.
+        flag = f" Give {FLAGS[kind]} a name, or a number from 1." if kind in FLAGS else ""
         raise ValueError(f"{place} has no column {columns[field][0]!r}; it has {shown}.{flag}{advice}")
     if "label" in found and found["label"] in (found.get("text"), found.get("text_pair")):
         raise ValueError(f"{place}: {header[found['label']]!r} cannot be both the text and the label.")

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice, pairwise
-from pathlib import Path
 
 from .columns import FLAGS, Columns, by_name, by_name_or_number, check_columns, number_in
-from .files import format_of, open_text
+from .files import File
 from .findings import Example, Reading
 
 SURVEYED_LINES = 5000
 CONLLU = ("ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC")
 WORD_COLUMNS = ("form", "token", "word", "tokens", "words", "text")
+TAG_COLUMNS = ("label", "tag", "tags", "ner", "ner_tags", "ne", "entity", "pos", "upos", "xpos", "chunk")
 _SPAN_TAG = re.compile(r"O|[BIESLUM][-_]\S+|[BI]")
 _NO_WORD = re.compile(r"\d+[-.]\d+")
 """CoNLL-U's number for a contraction, whose words follow, or for an empty node."""
@@ -36,23 +36,23 @@ class Survey:
     """The share of lines that have the usual number of cells."""
 
     @classmethod
-    def of(cls, path: Path, columns: Columns) -> "Survey":
-        with open_text(path) as file:
-            head = list(islice(file, SURVEYED_LINES))
+    def of(cls, file: File, columns: Columns, has_header: bool | None) -> "Survey":
+        with file.open() as text:
+            head = list(islice(text, SURVEYED_LINES))
         lines = [_cells(line) if line.strip() else [] for line in head if not line.startswith(("#", "-DOCSTART-"))]
         widths = Counter(len(cells) for cells in lines if cells)
         width, even = widths.most_common(1)[0] if widths else (1, 0)
         first, *others = [cells for cells in lines if cells] or [[]]
-        is_header = by_name(first, {"text": [*columns["text"], *WORD_COLUMNS]}) and width == len(first) > 1
-        is_header = is_header and not any(map(_SPAN_TAG.fullmatch, first))
-        header = first if is_header and all(cells[-1] != first[-1] for cells in others if cells != first) else None
+        if has_header is None:
+            has_header = width == len(first) > 1 and _is_header(file, first, others, columns)
+        header = first if has_header else None
         sentences = [
             rows
             for _, group in groupby(lines, key=bool)
             if (rows := [cells for cells in group if len(cells) == width and cells != header])
         ]
         declared = [line.partition("=")[2].split() for line in head[:1] if line.startswith("# global.columns")]
-        is_conllu = width == len(CONLLU) and (format_of(path) == ".conllu" or _counts_up(sentences))
+        is_conllu = width == len(CONLLU) and (file.format == ".conllu" or _counts_up(sentences))
         names: Sequence[str] = header or (declared[0] if declared else CONLLU if is_conllu else ())
         names = names if len(names) == width else [f"column_{index + 1}" for index in range(width)]
         return cls(names, header, sentences, even / max(widths.total(), 1))
@@ -65,12 +65,26 @@ class Survey:
         values = [value for value in self.values(index) if value not in ("_", "-")]
         return bool(values) and all(map(_SPAN_TAG.fullmatch, values))
 
-    def choice(self, path: Path, field: str, among: Sequence[int]) -> ValueError:
+    def choice(self, file: File, field: str, among: Sequence[int]) -> ValueError:
         shown = "; ".join(f"{index + 1} has {', '.join(map(repr, self.values(index)[:4]))}" for index in among[:12])
         what = "words" if field == "text" else "tags"
         return ValueError(
-            f"{path} has several columns that may hold the {what}: {shown}. Pick one with {FLAGS[field]}."
+            f"{file} has several columns that may hold the {what}: {shown}. Pick one with {FLAGS[field]}."
         )
+
+
+def _is_header(file: File, first: list[str], others: list[list[str]], columns: Columns) -> bool:
+    """Whether the first line names the columns. A sentence may also begin with "Word" or "Text"."""
+    word = by_name(first, {"text": [*columns["text"], *WORD_COLUMNS]}).get("text")
+    if word is None or any(cell.isdecimal() or cell == "_" or _SPAN_TAG.fullmatch(cell) for cell in first):
+        return False
+    last_cells = {cells[-1] for cells in others if cells != first}
+    if first[-1] in last_cells:
+        return False
+    names_tags = by_name(first, {"label": [*columns.get("label", ()), *TAG_COLUMNS]})
+    if names_tags or (last_cells and all(map(_SPAN_TAG.fullmatch, last_cells))):
+        return True
+    raise ValueError(f"{file} begins with {' '.join(first)!r}, which may be a header. Pass --header or --no-header.")
 
 
 def _counts_up(sentences: list[list[list[str]]]) -> bool:
@@ -82,20 +96,20 @@ def _counts_up(sentences: list[list[list[str]]]) -> bool:
     return 2 * steps.count(1) > len(steps)
 
 
-def is_conll(path: Path, columns: Columns, labels: Collection[str]) -> bool:
+def is_conll(file: File, columns: Columns, header: bool | None, labels: Collection[str]) -> bool:
     """Whether a text file has a word on each line, and not a sentence. `labels` are those that it may have."""
-    survey = Survey.of(path, columns)
-    if survey.evenness < 0.9:
+    if Survey.of(file, columns, has_header=False).evenness < 0.9:
         return False
+    survey = Survey.of(file, columns, header)
     if len(survey.names) == 1:
         return len(survey.sentences) > 1 and max(map(len, survey.sentences)) > 1
     has_tags = (survey.has_spans(i) or set(survey.values(i)) <= set(labels) for i in range(len(survey.names)))
     return any(has_tags) or survey.names == CONLLU
 
 
-def _chosen_columns(path: Path, survey: Survey, columns: Columns) -> dict[str, int]:
+def _chosen_columns(file: File, survey: Survey, columns: Columns) -> dict[str, int]:
     """The columns that the user named, or else those that the file leaves no doubt about."""
-    check_columns(str(path), survey.names, {field: names for field, names in columns.items() if len(names) == 1})
+    check_columns(str(file), survey.names, {field: names for field, names in columns.items() if len(names) == 1})
     found = by_name(survey.names, {"text": WORD_COLUMNS, "label": ["UPOS"]}) | by_name_or_number(survey.names, columns)
     width = len(survey.names)
     is_numbered = width > 1 and _counts_up(survey.sentences)
@@ -104,27 +118,27 @@ def _chosen_columns(path: Path, survey: Survey, columns: Columns) -> dict[str, i
         word = found["text"] = next((i for i in (found.get("text", free[0]), *free) if not survey.has_spans(i)), 0)
         repeats = [above[word] == cells[word] for sentence in survey.sentences for above, cells in pairwise(sentence)]
         if width > 2 and 2 * sum(repeats) > len(repeats):  # It names the document or the sentence.
-            raise survey.choice(path, "text", free)
+            raise survey.choice(file, "text", free)
     if "label" in columns and "label" not in found:
         others = [index for index in free if index != found["text"]]
         if not others:
-            raise ValueError(f"{path} has words without tags. Put a word and its tag on each line.")
+            raise ValueError(f"{file} has words without tags. Put a word and its tag on each line.")
         spans = [index for index in others if survey.has_spans(index)]
         # The tag is last by convention, also after the part of speech and the chunk, as in CoNLL-2003.
         is_usual = not is_numbered and (not spans or (width == 4 and spans == [2, 3]))
         if not (is_usual or others[-1:] in (others, spans)):
-            raise survey.choice(path, "label", others)
+            raise survey.choice(file, "label", others)
         found["label"] = others[-1]
     return {field: found[field] for field in columns}
 
 
-def read_conll(path: Path, columns: Columns, reading: Reading) -> Iterator[Example]:
+def read_conll(file: File, columns: Columns, header: bool | None, reading: Reading) -> Iterator[Example]:
     """`columns` has `text` and, for labelled examples, `label`. A single name is the user's, and must be found."""
-    survey = Survey.of(path, columns)
-    found = _chosen_columns(path, survey, columns)
+    survey = Survey.of(file, columns, header)
+    found = _chosen_columns(file, survey, columns)
     reading.columns = {field: survey.names[index] for field, index in found.items()}
     is_chosen = all(number_in(names) for names in columns.values())
-    for place, comments, rows in _sentences(path, survey, max(found.values()) + 1 if is_chosen else None):
+    for place, comments, rows in _sentences(file, survey, max(found.values()) + 1 if is_chosen else None):
         by_column = [list(cells) for cells in zip(*rows, strict=False)]
         example: Example = {"words": by_column[found["text"]], "place": place}
         if "label" in found:
@@ -135,7 +149,7 @@ def read_conll(path: Path, columns: Columns, reading: Reading) -> Iterator[Examp
             yield example | {"record": record | ({"comments": comments} if comments else {})}
 
 
-def _sentences(path: Path, survey: Survey, needed: int | None) -> Iterator[tuple[str, list[str], list[list[str]]]]:
+def _sentences(file: File, survey: Survey, needed: int | None) -> Iterator[tuple[str, list[str], list[list[str]]]]:
     """Each sentence's place, comments and rows. A row has the usual number of cells, or at least the `needed` ones."""
     width, is_numbered = len(survey.names), _counts_up(survey.sentences)
     last_cells, ends_in_spans = {*survey.values(width - 1), "#"}, survey.has_spans(width - 1)
@@ -149,8 +163,8 @@ def _sentences(path: Path, survey: Survey, needed: int | None) -> Iterator[tuple
         return is_numbered or len(cells) != width or not is_tagged
 
     comments: list[str] = []
-    with open_text(path) as file:
-        for is_filled, lines in groupby(enumerate(file, start=1), key=lambda line: bool(line[1].strip())):
+    with file.open() as text:
+        for is_filled, lines in groupby(enumerate(text, start=1), key=lambda line: bool(line[1].strip())):
             rows: dict[int, list[str]] = {}
             for number, line in lines if is_filled else ():
                 cells = _cells(line)
@@ -159,9 +173,9 @@ def _sentences(path: Path, survey: Survey, needed: int | None) -> Iterator[tuple
                 elif not (
                     cells[0] == "-DOCSTART-" or cells == survey.header or (is_numbered and _NO_WORD.fullmatch(cells[0]))
                 ):
-                    rows[number] = _fitted(f"{path}, row {number}", line, cells, width, needed)
+                    rows[number] = _fitted(f"{file}, row {number}", line, cells, width, needed)
             if rows:
-                yield f"{path}, row {min(rows)}", comments, list(rows.values())
+                yield f"{file}, row {min(rows)}", comments, list(rows.values())
                 comments = []
 
 

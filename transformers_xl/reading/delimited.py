@@ -1,122 +1,177 @@
-"""CSV and TSV: finding the separator and the header, and reading row by row."""
+"""CSV and TSV. Python's parser splits the records, and the header is looked for among those."""
 
 import csv
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from .columns import Columns, by_name, by_name_or_number, check_columns, number_in
-from .files import format_of, open_text
+from .files import DIALECTS, File
 from .findings import Reading
 
-DELIMITERS = ",\t;|"
-HEADER_SEARCH_LINES = 50
+HEADER_SEARCH_ROWS = 50
 MAX_FIELD = 2**27
+UNQUOTED = "unquoted-tab"
 
-Lines = list[tuple[int, list[str]]]
-"""The index and the cells of each line that has any."""
+
+class Record(NamedTuple):
+    number: int
+    """From 1, as a spreadsheet shows it."""
+    lines: range
+    """Its lines in the file, from 0. A quoted cell may span several."""
+    cells: list[str]
+
+
+class StrayQuote(ValueError):
+    """A quoted cell does not end, or text follows its closing mark."""
+
+
+_START = Record(0, range(0), [])
 
 
 def delimited_records(
-    path: Path, columns: Columns, optional: Columns, reading: Reading, header: bool | None, quoted: bool
+    file: File, columns: Columns, optional: Columns, reading: Reading, header: bool | None, ragged: bool
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's number, as a spreadsheet shows it, and its cells by column.
+    """Each row's number and its cells by column. In a `ragged` file, cells beyond the last column are left out.
 
     Unless `header` says otherwise, a file has a header if a wanted column is found by its name.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD))
-    lines = first_lines(path)
-    index, delimiter, cells = _likeliest_header(lines, columns, optional)
-    is_named = header is not False and bool(by_name(cells, columns))
-    if not is_named and all(number_in(names) is not None for names in columns.values()):
-        delimiter = max(lines, key=lambda delimiter: _evenness(lines[delimiter]))
-        index, cells = lines[delimiter][0]
-    reading.has_header = is_named or bool(header)
-    check_columns(f"{path}, row {index + 1}", cells, columns, _later_header(lines[delimiter], columns))
-    for position in by_name_or_number(cells, {**columns, **optional}).values() if reading.has_header else ():
-        if cells[position] and cells.count(cells[position]) > 1:
-            raise ValueError(f"{path}, row {index + 1} has the column {cells[position]!r} twice.")
+    dialect, head, first = _first_row(file, columns, optional, header)
+    reading.has_header = bool(header) or (header is None and bool(by_name(first.cells, columns)))
+    check_columns(f"{file}, row {first.number}", first.cells, columns, _later_header(head, columns))
+    for position in by_name_or_number(first.cells, {**columns, **optional}).values() if reading.has_header else ():
+        if first.cells[position] and first.cells.count(first.cells[position]) > 1:
+            raise ValueError(f"{file}, row {first.number} has the column {first.cells[position]!r} twice.")
     names = [
-        name if reading.has_header and cells.index(name) == position else f"column_{position + 1}"
-        for position, name in enumerate(cells)
+        name if reading.has_header and first.cells.index(name) == position else f"column_{position + 1}"
+        for position, name in enumerate(first.cells)
     ]
 
-    first, width = index + reading.has_header, len(names)
-    for number, row in _rows(path, first, _dialect(path, first, delimiter, width, quoted)):
-        if quoted and any(cell.strip() for cell in row[width:]):
+    above = first if reading.has_header else Record(first.number - 1, range(first.lines.start), [])
+    if dialect == "tab" and file.dialect is None:
+        dialect = _tab_dialect(file, above, first)
+    reading.dialect, width = dialect, len(names)
+    for number, _, cells in _records(file, dialect, above, strict=True):
+        if not ragged and any(cell.strip() for cell in cells[width:]):
             raise ValueError(
-                f"{path}, row {number} has {len(row)} fields, and row {index + 1} has {width}. "
-                f"Put a text that contains {delimiter!r} in double quotes."
+                f"{file}, row {number} has {len(cells)} fields, and row {first.number} has {width}. "
+                f"Put a text that contains {DIALECTS[dialect]!r} in double quotes."
             )
-        repeats_header = reading.has_header and row == cells  # As joined files do.
-        if width == 1 or (any(cell.strip() for cell in row) and not repeats_header):
-            row += [""] * (width - len(row))
-            yield number, {name: cell.replace("\r\n", "\n") for name, cell in zip(names, row, strict=False)}
+        repeats_header = reading.has_header and cells == first.cells  # As joined files do.
+        if width == 1 or (any(cell.strip() for cell in cells) and not repeats_header):
+            if 0 < len(cells) < width:
+                reading.note("kept", "with its last cells missing, which count as empty", f"{file}, row {number}")
+            cells += [""] * (width - len(cells))
+            yield number, {name: cell.replace("\r\n", "\n") for name, cell in zip(names, cells, strict=False)}
 
 
-def first_lines(path: Path) -> dict[str, Lines]:
-    """The start of a file as each delimiter splits it. The one that the suffix suggests comes first."""
-    with open_text(path, newline="") as file:
-        filled = ((index, line) for index, line in enumerate(file) if line.strip().strip(DELIMITERS))
-        lines = list(islice(filled, HEADER_SEARCH_LINES))
-    if not lines:
-        raise ValueError(f"{path} is empty.")
-    return {
-        delimiter: [(n, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))) for n, line in lines]
-        for delimiter in ("," if format_of(path) == ".csv" else "\t") + DELIMITERS
-    }
+def _records(file: File, dialect: str, above: Record = _START, strict: bool = False) -> Iterator[Record]:
+    """The records that follow `above`. Unless the parser is `strict`, it takes a stray quotation mark for text."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD))
+    delimiter, record = DIALECTS[dialect], above
+    with file.open(newline="") as text:
+        parser = csv.reader(
+            islice(text, above.lines.stop, None),
+            delimiter=delimiter,
+            quoting=csv.QUOTE_NONE if dialect == UNQUOTED else csv.QUOTE_MINIMAL,
+            skipinitialspace=delimiter != "\t",
+            strict=strict,
+        )
+        try:
+            for cells in parser:
+                record = Record(record.number + 1, range(record.lines.stop, above.lines.stop + parser.line_num), cells)
+                yield record
+        except csv.Error as error:
+            raise StrayQuote(f"{file}, row {record.number + 1} has a stray quotation mark ({error}).") from None
 
 
-def _likeliest_header(lines: dict[str, Lines], columns: Columns, optional: Columns) -> tuple[int, str, list[str]]:
-    """The first line with the most wanted names.
+def first_records(file: File, dialect: str) -> list[Record]:
+    """The first records that hold more than delimiters."""
+    filled = (record for record in _records(file, dialect) if "".join(record.cells).strip().strip(",\t;|"))
+    return list(islice(filled, HEADER_SEARCH_ROWS))
 
-    A title is narrower than the header under it. Under a line that is as wide, one name alone is just a cell of data.
+
+def heads_by_dialect(file: File) -> dict[str, list[Record]]:
+    """The start of a file in each dialect that it may have. The one that its suffix suggests comes first."""
+    possible = [file.dialect] if file.dialect else ["comma" if file.format == ".csv" else "tab", *DIALECTS]
+    heads = {dialect: head for dialect in dict.fromkeys(possible) if (head := first_records(file, dialect))}
+    if not heads:
+        raise ValueError(f"{file} is empty.")
+    return heads
+
+
+def _first_row(
+    file: File, columns: Columns, optional: Columns, header: bool | None
+) -> tuple[str, list[Record], Record]:
+    """The dialect, the file's start in it, and the header or else the first row of data."""
+    heads = heads_by_dialect(file)
+    dialect, first = _likeliest_header(heads, columns, optional)
+    if (header is False or not by_name(first.cells, columns)) and all(map(number_in, columns.values())):
+        dialect = _evenest_dialect(file, heads)
+        first = heads[dialect][0]
+    elif header is False:
+        raise ValueError(f"With --no-header, the columns of {file} must all be given by number.")
+    return "tab" if dialect == UNQUOTED != file.dialect else dialect, heads[dialect], first
+
+
+def _likeliest_header(heads: dict[str, list[Record]], columns: Columns, optional: Columns) -> tuple[str, Record]:
+    """The first record with the most wanted names.
+
+    A title is narrower than the header under it. Under a row that is as wide, one name alone is just a cell of data.
     """
     candidates = []
-    for delimiter, rows in lines.items():
+    for dialect, head in heads.items():
         widest = -1
-        for index, cells in rows:
-            width = max((position for position, cell in enumerate(cells) if cell.strip()), default=0)
-            if width > widest or len(by_name(cells, {**columns, **optional})) > 1:
-                candidates.append((index, delimiter, cells))
+        for record in head:
+            width = max((position for position, cell in enumerate(record.cells) if cell.strip()), default=0)
+            if width > widest or len(by_name(record.cells, {**columns, **optional})) > 1:
+                candidates.append((dialect, record))
             widest = max(widest, width)
-    return max(candidates, key=lambda line: (len(by_name(line[2], columns)), -line[0], len(line[2])))
+
+    def rank(candidate: tuple[str, Record]) -> tuple[int, int, bool, int]:
+        dialect, (_, lines, cells) = candidate
+        return len(by_name(cells, columns)), -lines.start, dialect != UNQUOTED, len(cells)
+
+    return max(candidates, key=rank)
 
 
-def _later_header(rows: Lines, columns: Columns) -> str:
-    later = next((index for index, cells in rows[1:] if len(by_name(cells, columns)) == len(columns)), None)
-    return "" if later is None else f" If row {later + 1} is the header, remove the rows above it."
+def _later_header(head: list[Record], columns: Columns) -> str:
+    later = next((record for record in head[1:] if len(by_name(record.cells, columns)) == len(columns)), None)
+    return f" If row {later.number} is the header, remove the rows above it." if later else ""
 
 
-def _evenness(rows: Lines) -> int:
-    """How many lines fall into the same number of cells, more than one."""
-    return max(Counter(len(cells) for _, cells in rows if len(cells) > 1).values(), default=0)
+def _evenest_dialect(file: File, heads: dict[str, list[Record]]) -> str:
+    """Without a header, it is the one that splits the greatest share of the records into equally many cells."""
+    shares = {
+        dialect: max(Counter(len(row.cells) for row in head if len(row.cells) > 1).values(), default=0) / len(head)
+        for dialect, head in heads.items()
+    }
+    best = [dialect for dialect, share in shares.items() if share == max(shares.values())]
+    if tabs := [dialect for dialect in best if DIALECTS[dialect] == "\t" and shares[dialect]]:
+        return tabs[0]  # Running text has commas, but no tabs.
+    if len(best) > 1 and shares[best[0]]:
+        raise ValueError(f"{file} has no header, and two readings. Pass --dialect {best[0]} or --dialect {best[1]}.")
+    return best[0]
 
 
-def _rows(path: Path, first: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
-    number = first
-    with open_text(path, newline="") as file:
-        try:
-            for number, cells in enumerate(csv.reader(islice(file, first, None), **dialect), start=first + 1):
-                yield number, cells
-        except csv.Error as error:
-            raise ValueError(f"{path}, row {number + 1} has a stray quotation mark ({error}).") from None
+def _tab_dialect(file: File, above: Record, first: Record) -> str:
+    """Spreadsheets quote the cells of a tab-separated file, while data sets leave quotation marks as plain text.
 
-
-def _dialect(path: Path, first: int, delimiter: str, width: int, quoted: bool) -> dict[str, Any]:
-    """Spreadsheets quote the fields of a tab-separated file, while data sets leave quotation marks as plain text."""
-    if delimiter != "\t":
-        return {"delimiter": delimiter, "strict": True, "skipinitialspace": True}
-    plain, strict = {"delimiter": delimiter, "quoting": csv.QUOTE_NONE}, {"delimiter": delimiter, "strict": True}
-    if not quoted:
-        return plain
-    fits = Counter(len(cells) == width or not any(cells) for _, cells in _rows(path, first, plain))
-    if fits[False]:
-        return strict
+    Two stray marks can pass for a quoted cell, which then swallows the rows between them, with their tabs.
+    """
     try:
-        joins_lines = sum(1 for _ in _rows(path, first, strict)) != fits.total()
-    except ValueError:
-        return plain
-    return plain if joins_lines and width > 1 else strict
+        rows = _records(file, "tab", above, strict=True)
+        doubts = [row.number for row in rows if len(row.lines) > 1 and any("\t" in cell for cell in row.cells)]
+        has_quoted_header = above is first and first_records(file, UNQUOTED)[0].cells[0].startswith('"')
+        if not doubts or has_quoted_header:
+            return "tab"
+    except StrayQuote:
+        pass
+    for number, _, cells in _records(file, UNQUOTED, above):
+        if len(cells) != len(first.cells) and any(cells):
+            raise ValueError(
+                f"{file}, row {number} has {len(cells)} fields, and row {first.number} has {len(first.cells)}. If its "
+                f"quotation marks enclose cells, pass --dialect tab. If they are text, pass --dialect {UNQUOTED}."
+            )
+    return UNQUOTED

@@ -21,6 +21,10 @@ class Reading:
     """The column that each field was read from."""
     classes: Sequence[str] = ()
     """The names of the class ids, if the file stores them."""
+    types: dict[str, Any] = field(default_factory=dict)
+    """The Arrow type of each column, if the file stores them."""
+    dialect: str | None = None
+    """That of a CSV or TSV file."""
     has_header: bool = True
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     first_places: dict[tuple[str, str], str] = field(default_factory=dict)

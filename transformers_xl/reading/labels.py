@@ -90,7 +90,7 @@ def with_label_ids(task: Task, reading: Reading, names: Sequence[str]) -> list[E
 
 def _option(label: str, count: int, place: str) -> int:
     letters = [chr(ord("A") + index) for index in range(count)]
-    if label.upper() not in letters:  # A number may count from 0 or from 1.
+    if label.upper() not in letters:
         raise ValueError(f"{place} has the answer {label!r}, but its options are {', '.join(letters)}.")
     return letters.index(label.upper())
 

@@ -1,38 +1,38 @@
-"""Questions about a passage: in SQuAD's and RACE's own layouts, or as the tables that the Hub has of them."""
+"""Questions about a passage: in SQuAD's own layout, or as the table that the Hub has of it."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from .columns import as_list, as_text
-from .files import format_of, open_text, read_json
+from .columns import as_text
+from .files import File, read_json
 from .findings import Example, Reading
-from .tables import RECORD_FORMATS, Source, read_table
+from .tables import Source, read_table
 
 NEARBY = 100
 """How many characters an answer may lie from its `answer_start`, if the passage has it more than once."""
 
 
 @contextmanager
-def _expecting(layout: str, place: object) -> Iterator[None]:
+def expecting(layout: str, place: object) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, IndexError, AttributeError) as error:
         raise ValueError(f"{place} is not in {layout}'s layout ({type(error).__name__}: {error}).") from None
 
 
-def _mentions(source: Source, key: str) -> bool:
-    if not isinstance(source, Path) or format_of(source) not in (".json", ".txt"):
+def mentions(file: File, key: str) -> bool:
+    """Whether a file is JSON with this key near its start."""
+    if file.format not in (".json", ".txt"):
         return False
-    with open_text(source) as file:
-        return f'"{key}"' in file.read(2**20)
+    with file.open() as text:
+        return f'"{key}"' in text.read(2**20)
 
 
 def read_questions(source: Source, labelled: bool, reading: Reading) -> Iterator[Example]:
     """`answers` has `text` and `answer_start`, which is -1 for an answer that is not in its passage."""
-    if isinstance(source, Path) and _mentions(source, "paragraphs"):
+    if isinstance(source, File) and mentions(source, "paragraphs"):
         examples = _squad_questions(source, reading)
     else:
         columns = {"question": ["question"], "context": ["context"]} | ({"answers": ["answers"]} if labelled else {})
@@ -43,17 +43,17 @@ def read_questions(source: Source, labelled: bool, reading: Reading) -> Iterator
         )
     for example in examples:
         answers = example.pop("answers", None)
-        with _expecting("SQuAD", example["place"]):
+        with expecting("SQuAD", example["place"]):
             found = {"answers": _located(answers, example["context"], example["place"], reading)} if labelled else {}
         yield example | found
 
 
-def _squad_questions(path: Path, reading: Reading) -> Iterator[Example]:
-    with _expecting("SQuAD", path):
-        for article in reading.whole_characters(read_json(path), str(path))["data"]:
+def _squad_questions(file: File, reading: Reading) -> Iterator[Example]:
+    with expecting("SQuAD", file):
+        for article in reading.whole_characters(read_json(file), str(file))["data"]:
             for paragraph in article["paragraphs"]:
                 for question in paragraph["qas"]:
-                    place = f"{path}, question {question['id']}"
+                    place = f"{file}, question {question['id']}"
                     yield {
                         "id": str(question["id"]),
                         "question": as_text(question["question"], place).strip(),
@@ -91,27 +91,3 @@ def _nearest(context: str, text: str, start: int) -> tuple[str, int]:
     nearest = min(starts, key=lambda found: abs(found - start), default=-1)
     is_clear = len(starts) == 1 or (start >= 0 and abs(nearest - start) <= NEARBY)
     return text.strip(), nearest if is_clear else -1
-
-
-def read_choices(source: Source, labelled: bool, reading: Reading) -> Iterator[Example]:
-    """A table, one JSON passage with its questions, or a folder of such passages."""
-    if isinstance(source, Path) and (format_of(source) not in RECORD_FORMATS or _mentions(source, "questions")):
-        for file in sorted(source.rglob("[!.]*.txt")) if source.is_dir() else [source]:
-            yield from _race_questions(file, labelled, reading)
-        return
-    columns = {"passage": ["article", "context"], "question": ["question"], "options": ["options", "choices"]}
-    columns |= {"label": ["answer", "label"]} if labelled else {}
-    for row in read_table(source, columns, reading=reading, nested=["options"]):
-        if not (options := as_list(row.values["options"], row.place)):
-            raise ValueError(f"{row.place} needs a list of options.")
-        example = {"text": row.values.pop("passage"), **row.values, "options": options, "place": row.place}
-        yield example if labelled else example | {"record": row.record}
-
-
-def _race_questions(path: Path, labelled: bool, reading: Reading) -> Iterator[Example]:
-    passage = reading.whole_characters(read_json(path), str(path))
-    with _expecting("RACE", path):
-        for index, question in enumerate(passage["questions"]):
-            example = {"text": passage["article"], "question": question, "options": passage["options"][index]}
-            own = {"label": passage["answers"][index]} if labelled else {"record": {"file": str(path)}}
-            yield {**example, **own, "place": f"{path}, question {index + 1}"}

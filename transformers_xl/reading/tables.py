@@ -4,18 +4,18 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import pyarrow
 from pyarrow import parquet
 
 from .columns import Columns, as_text, by_name_or_number, check_columns
-from .delimited import HEADER_SEARCH_LINES, delimited_records
-from .files import format_of, json_records, open_text, read_json
+from .delimited import HEADER_SEARCH_ROWS, delimited_records
+from .files import File, json_records
 from .findings import Reading
 
-RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet")
+JSON_FORMATS = (".jsonl", ".ndjson", ".json")
+RECORD_FORMATS = (*JSON_FORMATS, ".parquet")
 SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 ARROW_BATCH = 1024
 
@@ -32,7 +32,7 @@ class HubSplit:
         return self.name
 
 
-Source = Path | HubSplit
+Source = File | HubSplit
 
 
 @dataclass(frozen=True)
@@ -53,16 +53,16 @@ def read_table(
     reading: Reading | None = None,
     nested: Collection[str] = (),
     header: bool | None = None,
-    quoted: bool = True,
+    ragged: bool = False,
 ) -> Iterator[Row]:
     """The rows of a table. Every wanted field is text, except that those in `nested` stay as they are."""
     reading, wanted = reading or Reading(), {**columns, **(optional or {})}
-    if isinstance(source, HubSplit) or format_of(source) in RECORD_FORMATS:
+    if isinstance(source, HubSplit) or source.format in RECORD_FORMATS:
         records = _typed_records(source, columns, reading)
-    elif format_of(source) in SPREADSHEETS:
+    elif source.format in SPREADSHEETS:
         raise ValueError(f"{source} is a spreadsheet. Save it as CSV (UTF-8).")
     else:
-        records = delimited_records(source, columns, optional or {}, reading, header, quoted)
+        records = delimited_records(source, columns, optional or {}, reading, header, ragged)
     names: list[str] = []
     for number, record in records:
         if list(record) != names:  # JSON objects may differ in their keys.
@@ -79,51 +79,50 @@ def read_table(
         raise ValueError(f"{source} has no rows of data.")
 
 
-def column_texts(path: Path, column: str) -> Iterator[str]:
+def check_reading_options(files: Collection[File], encoding: str | None, dialect: str | None) -> None:
+    """Refuse an option that none of a job's files would use."""
+    if encoding and all(file.format in (".parquet", ".npy") for file in files):
+        raise ValueError("--encoding has no effect without a text file. Leave it out.")
+    if dialect and all(file.format in RECORD_FORMATS for file in files):
+        raise ValueError("--dialect has no effect without a CSV or TSV file. Leave it out.")
+
+
+def column_texts(file: File, column: str) -> Iterator[str]:
     """The cells of one column."""
-    return (row.values["text"] for row in read_table(path, {"text": [column]}))
+    return (row.values["text"] for row in read_table(file, {"text": [column]}))
 
 
 def _typed_records(source: Source, columns: Columns, reading: Reading) -> Records:
     if isinstance(source, HubSplit):
         batches = source.rows.with_format("arrow").iter(ARROW_BATCH)
         records = _arrow_records(source.rows.features.arrow_schema, batches, columns, reading)
-    elif format_of(source) == ".parquet":
+    elif source.format == ".parquet":
         records = _parquet_records(source, columns, reading)
     else:
-        records = ((n, reading.whole_characters(record, f"{source}, row {n}")) for n, record in _json(source) if record)
-    if head := list(islice(records, HEADER_SEARCH_LINES)):
+        objects = ((number, record) for number, record in json_records(source) if record)
+        records = ((number, reading.whole_characters(record, f"{source}, row {number}")) for number, record in objects)
+    if head := list(islice(records, HEADER_SEARCH_ROWS)):
         keys = dict.fromkeys(key for _, record in head for key in record)
         check_columns(f"{source}, row {head[0][0]}", list(keys), columns)
     return chain(head, records)
 
 
-def _parquet_records(path: Path, columns: Columns, reading: Reading) -> Records:
+def _parquet_records(source: File, columns: Columns, reading: Reading) -> Records:
     try:
         # Unbuffered, a whole group of rows is read at once, and that may be the whole file.
-        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        with parquet.ParquetFile(source.path, buffer_size=2**20, pre_buffer=False) as file:
             batches = file.iter_batches(ARROW_BATCH, use_threads=False)
             yield from _arrow_records(file.schema_arrow, batches, columns, reading)
     except pyarrow.ArrowException as error:
-        raise ValueError(f"{path} is truncated, corrupt or not Parquet: {error}") from None
+        raise ValueError(f"{source} is truncated, corrupt or not Parquet: {error}") from None
 
 
 def _arrow_records(schema: Any, batches: Iterable[Any], columns: Columns, reading: Reading) -> Records:
     """`datasets` keeps the names of class ids in the schema."""
+    reading.types = dict(zip(schema.names, schema.types, strict=True))
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     if (index := by_name_or_number(schema.names, columns).get("label")) is not None:
         feature = features.get(schema.names[index], {})
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
         reading.classes = feature.get("names", ())
     return enumerate((record for batch in batches for record in batch.to_pylist()), start=1)
-
-
-def _json(path: Path) -> Iterable[tuple[int, dict[str, Any]]]:
-    with open_text(path) as file:
-        is_array = file.read(1024).lstrip().startswith("[")
-    if not is_array:
-        return json_records(path)
-    records = read_json(path)
-    if not all(isinstance(record, dict) for record in records):
-        raise ValueError(f"{path} must be an array of JSON objects.")
-    return enumerate(records, start=1)

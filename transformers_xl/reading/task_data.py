@@ -11,9 +11,10 @@ from typing import Any
 import datasets
 
 from ..tasks.catalogue import Task
+from .files import File
 from .findings import Example, Reading
 from .readers import read_examples
-from .tables import HubSplit, Source
+from .tables import HubSplit, Source, check_reading_options
 from .tidying import tidy
 
 logger = logging.getLogger(__name__)
@@ -32,12 +33,21 @@ class TaskData:
     """By split. They take the place of the folder's or the data set's."""
     dataset_name: str | None = None
     dataset_config_name: str | None = None
+    encoding: str | None = None
+    dialect: str | None = None
 
     def __post_init__(self) -> None:
         if self.dataset_name and self.data_dir:
             raise ValueError("Pass either --dataset-name or --data-dir.")
         if self.dataset_config_name and not self.dataset_name:
             raise ValueError("--dataset-config-name needs --dataset-name.")
+        if not self.data_dir:
+            check_reading_options(
+                [self._file(file) for file in self.files.values() if file], self.encoding, self.dialect
+            )
+
+    def _file(self, path: str | Path) -> File:
+        return File(Path(path), self.encoding, self.dialect)
 
     @property
     def hub(self) -> tuple[str, str | None] | None:
@@ -73,7 +83,7 @@ class TaskData:
         if split not in SPLITS:
             raise ValueError(f"The split must be one of {list(SPLITS)}, not {split!r}.")
         if file := self.files.get(split):
-            return {"": Path(file)}
+            return {"": self._file(file)}
         found = self._on_hub(split) if self.hub else self._in_folder(split)
         if found or not required:
             return found
@@ -120,7 +130,7 @@ class TaskData:
         found: dict[str, Source] = {}
         for part, names in _file_names(self.task, split).items():
             if paths := _matches(self.task, split, folder, names):
-                found[part] = paths[0]
+                found[part] = self._file(paths[0])
                 if len(paths) > 1:
                     listed = ", ".join(path.name for path in paths)
                     raise ValueError(f"{folder} has several files for the {split} split: {listed}. {NAME_THE_FILES}")
@@ -132,7 +142,7 @@ class TaskData:
         """Refuse one file as both training and validation data."""
         training, validation = (self.sources(split, required=False).values() for split in ("train", "validation"))
         for first, second in product(training, validation):
-            if isinstance(first, Path) and isinstance(second, Path) and first.resolve() == second.resolve():
+            if isinstance(first, File) and isinstance(second, File) and first.path.resolve() == second.path.resolve():
                 raise ValueError(f"{first} is both training and validation data. Use --validation-split instead.")
 
 

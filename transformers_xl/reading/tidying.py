@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ..tasks.catalogue import Task
-from .columns import as_list, as_text
+from .choices import number_answers
 from .findings import Example, Reading
+from .label_lists import split_labels
 from .labels import labels_of
 from .readers import TEXT_FIELDS
 
 MAX_WITHOUT_TEXT = 0.1
 """A greater share of rows without text means that the column is wrong."""
-LABEL_SEPARATORS = ",;|"
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|average|mean|count):?", re.IGNORECASE)
 
 
@@ -24,7 +24,9 @@ def tidy(task: Task, reading: Reading, for_training: bool) -> None:
         if len(reading.examples) > 10 and all(len(example["words"]) == 1 for example in reading.examples):
             advice = "Put a sentence in each row of a table, or use CoNLL's layout with tabs or spaces."
             raise ValueError(f"Every sentence of {reading.source} has just one word. {advice}")
-    elif task.kind != "choice":
+    elif task.kind == "choice":
+        number_answers(task, reading)
+    else:
         _tidy_texts(task, reading)
     if task.has_classes:
         _name_classes(task, reading)
@@ -62,7 +64,9 @@ def _tidy_texts(task: Task, reading: Reading) -> None:
     for example in filter(empty_sides, reading.examples):
         reading.note("kept", "with one side of the pair empty", example["place"])
     if task.kind == "multi-label":
-        _split_labels(task, reading)
+        split_labels(task, reading)
+    if task.kind == "regression":
+        _check_decimal_marks(reading)
     if not reading.has_header and task.header is None and task.layout != "glue" and reading.examples:
         _check_first_row(task, reading.examples)
 
@@ -93,24 +97,18 @@ def _check_first_row(task: Task, examples: Sequence[Example]) -> None:
         )
 
 
-def _split_labels(task: Task, reading: Reading) -> None:
-    """Make each `label` a list: from a list, from a cell with separators, or from a 0 or 1 for each class."""
-    cells = []
-    for example in reading.examples:
-        listed = as_list(example["label"], example["place"])
-        cells.append(as_text(example["label"], f"{example['place']}: the label") if listed is None else listed)
-    used = [mark for mark in LABEL_SEPARATORS if any(isinstance(cell, str) and mark in cell for cell in cells)]
-    if len(used) > 1 and not task.label_separator:
-        marks = " and ".join(map(repr, used))
-        raise ValueError(f"The labels of {reading.source} have {marks}. Say with --label-separator which parts them.")
-    separator = task.label_separator or (used or [","])[0]
-    parts = (cell.split(separator) if isinstance(cell, str) else cell for cell in cells)
-    lists = [[label.strip() for label in labels if label.strip()] for labels in parts]
-    is_even = len(set(map(len, lists))) == 1 and any(len(set(labels)) < len(labels) for labels in lists)
-    if is_even and all(re.fullmatch(r"[01](\.0*)?", flag) for flags in lists for flag in flags):
-        lists = [[str(index) for index, flag in enumerate(flags) if float(flag)] for flags in lists]
-    for example, labels in zip(reading.examples, lists, strict=True):
-        example["label"] = list(dict.fromkeys(labels))
+def _check_decimal_marks(reading: Reading) -> None:
+    """Where a comma marks the decimals, a point marks the thousands. Tables there have semicolons."""
+    labels = {example["label"].strip(): example["place"] for example in reversed(reading.examples)}
+    pointed = [label for label in labels if "." in label]
+    doubtful = [label for label in pointed if re.fullmatch(r"[+\-−]?[1-9]\d{0,2}\.\d{3}", label)]
+    may_be_whole = reading.dialect == "semicolon" or (reading.dialect and len(pointed) < len(labels))
+    if doubtful and (any("," in label for label in labels) or (doubtful == pointed and may_be_whole)):
+        label = doubtful[0]
+        raise ValueError(
+            f"{labels[label]} has the label {label!r}, whose point may mark decimals or thousands. "
+            f"Write {label.replace('.', '')} or {label}0."
+        )
 
 
 def _name_classes(task: Task, reading: Reading) -> None:

@@ -45,7 +45,7 @@ def write_table(
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, TemporaryFile(dir=folder) as scratch:  # The usual folder for those may be in RAM.
         if suffix == ".parquet":
-            _write_parquet(draft, _Spool(scratch, records), types or {})
+            _write_parquet(draft, _Spool(scratch, records), {} if types is None else types)
         elif suffix in (".json", ".jsonl", ".ndjson"):
             _write_json(draft, records, is_array=suffix == ".json")
         else:

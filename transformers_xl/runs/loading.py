@@ -82,7 +82,9 @@ def preset_config(preset: Preset, tokenizer: Any, overrides: Mapping[str, Any] |
     return AutoConfig.for_model(preset.model_type, **(fields | overrides))
 
 
-def load_for_training(auto_class: Any, name: str | Path | None, config: PreTrainedConfig, new_head: bool = False) -> Any:
+def load_for_training(
+    auto_class: Any, name: str | Path | None, config: PreTrainedConfig, new_head: bool = False
+) -> Any:
     """A saved model, or without a `name` a new one. It is whole in every process, until an engine shards it.
 
     Its weights are float32, since most updates are too small to change a 16-bit number.

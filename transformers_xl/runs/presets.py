@@ -56,7 +56,7 @@ def _characters(unit: str, base_batch: int) -> tuple[Preset, Preset]:
     base = _transfo_xl(
         (12, 512, 8, 64, 2048),
         (512, 512),
-        {"tokenizer": unit},
+        {"tokenizer": unit, "spelled_out": True},
         _steps(base_batch, 400_000, 0, base_batch),
         untie_r=False,
         evaluation=_tested(80, 2100, 820),
@@ -64,7 +64,7 @@ def _characters(unit: str, base_batch: int) -> tuple[Preset, Preset]:
     large = _transfo_xl(
         (24, 1024, 8, 128, 3072),
         (768, 768),
-        {"tokenizer": unit},
+        {"tokenizer": unit, "spelled_out": True},
         _steps(64, 400_000, 4000, 4),
         dropout=0.15,
         dropatt=0.15,

@@ -8,11 +8,14 @@ from typing import Any
 from transformers import Trainer
 from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
+from .settings import plain
+
 
 def report_whole_job(trainer: Trainer, options: Mapping[str, object], job: ExitStack) -> None:
     """Reporters get the job's options with Trainer's, and stay open until the saved model has been scored."""
     described: Any = copy(trainer.args)
-    described.to_dict = lambda: trainer.args.to_dict() | {name: v for name, v in options.items() if v is not None}
+    shown = {name: plain(value) for name, value in options.items() if value is not None}
+    described.to_dict = lambda: trainer.args.to_dict() | shown
 
     def extend(reporter: Any) -> None:
         begin, end = reporter.on_train_begin, reporter.on_train_end

@@ -287,7 +287,7 @@ class Run:
         for stock in (PrinterCallback, ProgressCallback):
             if trainer.pop_callback(stock):
                 trainer.add_callback(self._resources.enter_context(closing(Progress())))
-        report_whole_job(trainer, self.record.options, self._resources)
+        report_whole_job(trainer, self.options, self._resources)
         try:
             outcome = trainer.train(resume_from_checkpoint=self.checkpoint)
         except Interrupted as stop:

@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from importlib import import_module
 from typing import Any
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -25,16 +27,13 @@ def local_shard(weight: Any) -> Tensor:
     return shard
 
 
-def _gathered(weight: Any, device: torch.device) -> Tensor:
+def _gathered(weight: Tensor, device: torch.device) -> Tensor:
     """A whole weight. Every process must ask for it."""
-    if hasattr(weight, "ds_tensor"):
-        import deepspeed
-
-        with deepspeed.zero.GatheredParameters(weight):
-            whole: Tensor = weight.detach().clone()
-        return whole
-    whole = weight.detach().to(device)
-    return whole.full_tensor() if hasattr(whole, "full_tensor") else whole
+    if hasattr(weight, "ds_tensor"):  # The user's DeepSpeed is running, so it is installed.
+        with import_module("deepspeed").zero.GatheredParameters(weight):
+            return weight.detach().clone()
+    moved = weight.detach().to(device)
+    return moved.full_tensor() if isinstance(moved, DTensor) else moved
 
 
 def _copy_with(model: Any, replace: Callable[[str, Tensor], Tensor]) -> Any:

@@ -103,7 +103,7 @@ class Watch(TrainerCallback):
         if self._largest(~finite)[0]:
             self.fail("The weights are")
 
-    def on_train_begin(self, *_: object, **parts: Any) -> None:  # type: ignore[override]
+    def on_train_begin(self, *_: object, **parts: Any) -> None:
         loader = getattr(parts["train_dataloader"], "base_dataloader", parts["train_dataloader"])
         loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
 

@@ -28,9 +28,11 @@ class Task:
     layer_decay: float = 1.0
     training: dict[str, Any] = field(default_factory=dict)
     classes: tuple[str, ...] = ()
-    """The user's names for the class ids. This and the next two say how their files are written."""
+    """The user's names for the class ids. This and the next three say how their files are written."""
     header: bool | None = None
     label_separator: str | None = None
+    flag_columns: tuple[str, ...] = ()
+    """In place of `label_column`: for each class, the column that holds 0 or 1."""
 
     @property
     def has_classes(self) -> bool:
@@ -44,7 +46,12 @@ class Task:
         return _USUAL_LABELS.get(self.kind, ("label",)) if self.label_column == "label" else (self.label_column,)
 
 
-_USUAL_LABELS = {"multi-label": ("label", "labels", "tags"), "tagging": ("label", "ner_tags", "tags", "labels", "tag")}
+_USUAL_LABELS = {
+    "multi-label": ("label", "labels", "tags"),
+    "tagging": ("label", "ner_tags", "tags", "labels", "tag", "entities", "spans"),
+    "choice": ("answer", "label"),
+}
+_PASSAGE = (("article", "context", "passage", "paragraph", "story"),)
 _WORDS = (("tokens", "text", "words", "sentence"),)
 
 
@@ -119,7 +126,14 @@ _ALL = (
     _squad("squad"),
     _squad("squad_v2"),
     Task(
-        "race", "choice", "accuracy", "race", ("ehovy/race", "all"), max_length=512, training=_recipe(32, 2, 2e-5, 4.37)
+        "race",
+        "choice",
+        "accuracy",
+        "race",
+        ("ehovy/race", "all"),
+        texts=_PASSAGE,
+        max_length=512,
+        training=_recipe(32, 2, 2e-5, 4.37),
     ),
     Task("wnut17", "tagging", "f1", "conll", ("leondz/wnut_17", None), texts=_WORDS, training=_USUAL),
     Task(
@@ -135,6 +149,7 @@ _ALL = (
     Task("classification", "classification", "accuracy", max_length=512, training=_recipe(32, 8, 2e-5, 3)),
     Task("multi-label", "multi-label", "micro_f1", max_length=512, training=_recipe(32, 8, 2e-5, 3)),
     Task("regression", "regression", "pearson", max_length=512, training=_recipe(32, 8, 2e-5, 3)),
+    Task("multiple-choice", "choice", "accuracy", texts=_PASSAGE, max_length=512, training=_recipe(32, 2, 2e-5, 3)),
     Task("token-classification", "tagging", "f1", "conll", texts=_WORDS, max_length=512, training=_USUAL),
 )
 TASKS = {task.name: task for task in _ALL}

@@ -45,6 +45,8 @@ def compare(
     text_column: str | None = None,
     text_pair_column: str | None = None,
     header: bool | None = None,
+    encoding: str | None = None,
+    dialect: str | None = None,
     padding_side: str | None = None,
     max_length: int | None = None,
     max_samples: int | None = None,
@@ -61,7 +63,9 @@ def compare(
         tokenizer: The tokenizer that your program loads, if it is not the model's own.
         text_column: The text's or words' column, by name or number from 1.
         text_pair_column: The column with a second text.
-        header: Whether there is a header, if columns go by number.
+        header: Whether there is a header, if the file leaves that open.
+        encoding: The text files' encoding, such as cp1252. By default UTF-8.
+        dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
         padding_side: left or right. By default the tokenizer's.
         max_length: Cut texts to this many tokens. By default the trained length, or 512.
         max_samples: Use only the first N rows.
@@ -81,7 +85,7 @@ def compare(
     task = task_of(config) if "For" in name else TASKS["classification"]
     refuse_unused(f"on the task {task.name}", **unused_options(task, options))
     task = with_columns(task, text_column, text_pair_column, None, config, header=header)
-    source = TaskData(task, None, {"test": file}).sources("test")[""]
+    source = TaskData(task, None, {"test": file}, encoding=encoding, dialect=dialect).sources("test")[""]
     examples = list(islice(read_examples(task, source, False, Reading(), set(config.id2label.values())), max_samples))
     if not examples:
         raise ValueError(f"{file} holds no examples.")

@@ -1,5 +1,6 @@
 """The `evaluate --task` job."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..reading.files import PathLike
@@ -24,8 +25,10 @@ def evaluate_task(
     split: str = "validation",
     text_column: str | None = None,
     text_pair_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     header: bool | None = None,
+    encoding: str | None = None,
+    dialect: str | None = None,
     labels: list[str] | None = None,
     label_separator: str | None = None,
     max_length: int | None = None,
@@ -41,7 +44,7 @@ def evaluate_task(
 
     Args:
         model: A model folder or Hub id.
-        task: A benchmark, or classification, multi-label, regression or token-classification.
+        task: A benchmark, or classification, multi-label, regression, token-classification or multiple-choice.
         data_dir: A benchmark in its own layout, in place of the Hub's.
         file: The data to score.
         dataset_name: A Hub data set, in place of a file.
@@ -49,8 +52,11 @@ def evaluate_task(
         split: train, validation or test.
         text_column: The text's or words' column, by name or number from 1.
         text_pair_column: The column with a second text.
-        label_column: The column with the label or the tags.
-        header: Whether there is a header, if columns go by number.
+        label_column: The column with the label or the tags. For multi-label, repeat it to name a 0/1 column for
+            each class.
+        header: Whether there is a header, if the file leaves that open.
+        encoding: The text files' encoding, such as cp1252. By default UTF-8.
+        dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
         labels: All classes, in the order of their ids. They name a file's or a model's ids.
         label_separator: What parts the labels in a cell. By default a comma, semicolon or bar.
         max_length: Tokens in an input, a window or a segment.
@@ -67,7 +73,8 @@ def evaluate_task(
     refuse_unused(f"on the task {job.name}", **unused_options(job, options))
     if job.layout == "glue" and split == "test":
         raise ValueError("GLUE's test labels are secret. `predict` writes the file to submit.")
-    readings = TaskData(job, data_dir, {split: file}, dataset_name, dataset_config_name).read(split, max_eval_samples)
+    data = TaskData(job, data_dir, {split: file}, dataset_name, dataset_config_name, encoding, dialect)
+    readings = data.read(split, max_eval_samples)
     form = trained_format(model, config, job, max_length, doc_stride, long_documents, int8)
     names = model_labels(config, job)
     if job.has_classes:

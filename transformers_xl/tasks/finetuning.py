@@ -47,7 +47,7 @@ MIN_TO_PICK_BY = 100
 WHERE_DATA_LIES = ("data_dir", "train_file", "validation_file", "test_file", "dataset_name", "dataset_config_name")
 
 
-@training_job(may_change=(*WHERE_DATA_LIES, "max_eval_samples", "early_stopping_patience"))
+@training_job(may_change=(*WHERE_DATA_LIES, "encoding", "dialect", "max_eval_samples", "early_stopping_patience"))
 def finetune(
     run: Run,
     /,
@@ -66,8 +66,10 @@ def finetune(
     validation_split: float | None = None,
     text_column: str | None = None,
     text_pair_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     header: bool | None = None,
+    encoding: str | None = None,
+    dialect: str | None = None,
     labels: list[str] | None = None,
     label_separator: str | None = None,
     max_length: int | None = None,
@@ -89,8 +91,8 @@ def finetune(
     """Fine-tune any model with the matching Auto head, or train a preset from scratch.
 
     Args:
-        task: classification, multi-label, regression, token-classification, or a benchmark: cola, sst2, mrpc, stsb,
-            qqp, mnli, qnli, rte, wnli, squad, squad_v2, race, wnut17, imdb.
+        task: classification, multi-label, regression, token-classification, multiple-choice, or a benchmark: cola,
+            sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, squad, squad_v2, race, wnut17, imdb.
         output_dir: Where to write the model.
         model: A model folder or Hub id.
         preset: Start from scratch instead, as with xlnet-tiny or transfo-xl-tiny.
@@ -104,8 +106,11 @@ def finetune(
         validation_split: The share to hold out, if nothing else is. By default 0.1.
         text_column: The text's or words' column, by name or number from 1.
         text_pair_column: The column with a second text.
-        label_column: The column with the label or the tags.
-        header: Whether there is a header, if columns go by number.
+        label_column: The column with the label or the tags. For multi-label, repeat it to name a 0/1 column for
+            each class.
+        header: Whether there is a header, if the file leaves that open.
+        encoding: The text files' encoding, such as cp1252. By default UTF-8.
+        dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
         labels: All classes, in the order of their ids. They name a file's class ids.
         label_separator: What parts the labels in a cell. By default a comma, semicolon or bar.
         max_length: Tokens in an input, a window or a segment.
@@ -132,7 +137,7 @@ def finetune(
     columns = (text_column, text_pair_column, label_column)
     job = models.with_columns(task_named(task), *columns, header=header, labels=labels, separator=label_separator)
     files = {"train": train_file, "validation": validation_file, "test": test_file}
-    data = TaskData(job, data_dir, files, dataset_name, dataset_config_name)
+    data = TaskData(job, data_dir, files, dataset_name, dataset_config_name, encoding, dialect)
     # A run goes on as it began. If its config names no split, it had none.
     began = models.remembered(load_config(run.checkpoint)) if run.checkpoint else None
     share = validation_split if began is None else began.get("validation_split", 0.0)
@@ -189,7 +194,9 @@ def finetune(
     sources = data.sources("test") if arguments.get("do_predict") or test_file else {}
     tests = {part: Inputs(job, source, names) for part, source in sources.items()}
     if tests and (run.folder / "predictions").is_file():
-        raise FileExistsError(f"{run.folder / 'predictions'} is a file, and the predictions need a folder of that name.")
+        raise FileExistsError(
+            f"{run.folder / 'predictions'} is a file, and the predictions need a folder of that name."
+        )
     if lora and Record.read(Path(str(model))).run == run.record.run:
         raise ValueError(f"Cannot resume from {run.checkpoint}: its base model was replaced by the merged one.")
 
@@ -211,10 +218,12 @@ def finetune(
     features, cut = training_features(form, examples)
     smoothing = trainer_arguments.label_smoothing_factor
     trains_biases = run.is_new_format and shifts_outside_the_head(form.model)
+    if layer_decay is None:  # Reporters log the value that is used.
+        layer_decay = run.options["layer_decay"] = 1.0 if recipe else job.layer_decay
     trainer = (RegressionTrainer if job.name == "regression" else TaskTrainer)(
         form,
         trainer_arguments,
-        layer_decay=(1.0 if recipe else job.layer_decay) if layer_decay is None else layer_decay,
+        layer_decay=layer_decay,
         model=adapters.with_adapters(form.model, lora_rank, trains_biases) if lora else form.model,
         train_dataset=features,
         eval_dataset=held_out or None,
@@ -271,7 +280,9 @@ def _splits(
 
 
 def _content(readings: Iterable[Reading]) -> Iterator[Example]:
-    return ({**example, "place": None} for reading in readings for example in reading.examples)
+    """What a fingerprint covers. RACE's `level` only sorts the scores."""
+    examples = (example for reading in readings for example in reading.examples)
+    return ({name: value for name, value in row.items() if name != "level"} | {"place": None} for row in examples)
 
 
 def _defaults(task: Task, from_scratch: bool) -> dict[str, Any]:

@@ -35,8 +35,8 @@ QA_HEADS = {"beam": XLNetForQuestionAnswering, "simple": XLNetForQuestionAnsweri
 TASK_BY_HEAD = {"QuestionAnswering": "squad", "MultipleChoice": "race", "TokenClassification": "token-classification"}
 MIN_LENGTH = 8
 KINDS_THAT_USE = {
-    "text_column": (*WHOLE_TEXT_KINDS, "tagging"),
-    "label_column": (*WHOLE_TEXT_KINDS, "tagging"),
+    "text_column": (*WHOLE_TEXT_KINDS, "tagging", "choice"),
+    "label_column": (*WHOLE_TEXT_KINDS, "tagging", "choice"),
     "text_pair_column": WHOLE_TEXT_KINDS,
     "label_separator": ("multi-label",),
     "doc_stride": ("tagging", "answering"),
@@ -46,7 +46,8 @@ KINDS_THAT_USE = {
 
 def remember(config: PreTrainedConfig, task: Task, **settings: object) -> None:
     """Store how a new fine-tuning reads its inputs, in place of what an earlier one left."""
-    columns = {name: getattr(task, name) for name in ("texts", "label_column", "classes", "label_separator")}
+    names = ("texts", "label_column", "flag_columns", "classes", "label_separator")
+    columns = {name: getattr(task, name) for name in names}
     config.finetuning = {"task": task.name, **settings, **columns}
     vars(config).pop("no_answer_threshold", None)
 
@@ -73,7 +74,7 @@ def with_columns(
     task: Task,
     text: str | None,
     text_pair: str | None,
-    label: str | None,
+    label: str | Sequence[str] | None,
     config: Any = None,
     *,
     header: bool | None = None,
@@ -82,27 +83,37 @@ def with_columns(
 ) -> Task:
     """A task that reads files as the user says, else as the model was fine-tuned to, else in the usual way."""
     stored = remembered(config) if remembered(config).get("task") == task.name else {}
-    usual = [[*task.texts[0] * (task.kind == "tagging"), "text"], ["text_pair"]]
+    usual = [[*task.texts[0] * (task.kind in ("tagging", "choice")), "text"], ["text_pair"]]
     texts = [
         tuple(dict.fromkeys([*own, *more])) for own, more in zip(stored.get("texts", task.texts), usual, strict=False)
     ]
     texts[0] = (str(text),) if text not in (None, "") else texts[0]
     texts[1:] = [(str(text_pair),)] if text_pair not in (None, "") else texts[1:]
-    return replace(
+    given = [str(name) for name in (label if isinstance(label, (list, tuple)) else [label]) if name not in (None, "")]
+    task = replace(
         task,
         texts=tuple(texts),
-        label_column=str(label) if label not in (None, "") else stored.get("label_column", task.label_column),
+        label_column=given[0] if given else stored.get("label_column", task.label_column),
+        flag_columns=tuple(given * (len(given) > 1) if given else stored.get("flag_columns", ())),
         classes=_listed_classes(task, labels) if labels else tuple(stored.get("classes", ())),
         header=header,
         label_separator=separator or stored.get("label_separator"),
     )
+    if task.flag_columns:
+        if task.kind != "multi-label" or separator or len(set(given)) < len(given):
+            raise ValueError(
+                "Several --label-column need --task multi-label, different names and no --label-separator."
+            )
+        if len(task.classes) not in (0, len(task.flag_columns)):
+            raise ValueError("With several --label-column, --labels must give one name for each.")
+    return task
 
 
 def _listed_classes(task: Task, labels: Sequence[str]) -> tuple[str, ...]:
     """One word may list them all, with commas."""
     words = [labels] if isinstance(labels, str) else labels
     names = tuple(str(name).strip() for name in (words[0].split(",") if len(words) == 1 else words))
-    if not task.has_classes:
+    if not task.has_classes and task.kind != "choice":
         raise ValueError(f"--labels names classes, and the task {task.name} has none.")
     if len(set(names)) < max(len(names), 2) or not all(names):
         raise ValueError(f"--labels needs two or more different names, not {list(names)}.")
@@ -153,7 +164,7 @@ def model_labels(config: PreTrainedConfig, task: Task) -> list[str]:
     """The names of a trained model's outputs: its own, or else the user's, the benchmark's, or their ids."""
     names = saved_names(config)
     has_ids = all(name in (f"LABEL_{index}", str(index)) for index, name in enumerate(names))
-    listed = task.classes if has_ids or task.labels else ()
+    listed = task.classes if (has_ids and task.has_classes) or task.labels else ()
     expected = 1 if task.kind == "regression" else len(task.labels or listed)
     if (expected and len(names) != expected) or (task.has_classes and len(names) < 2):
         asker = "--labels" if listed else f"the task {task.name}"

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from accelerate import PartialState
 
+from ..display import printable
 from ..reading.findings import Example, Reading
 from .formats.base import TaskFormat
 from .formats.tagging import are_bare_ids
@@ -57,4 +58,4 @@ def _shortened(text: str) -> str:
 def _say(title: str, lines: Iterable[tuple[str, str]]) -> None:
     if PartialState().is_main_process and logger.isEnabledFor(logging.WARNING):  # It is silenced as warnings are.
         for line in [title, *(f"  {name:12} {text}" for name, text in lines if text)]:
-            print("".join(char if char.isprintable() else " " for char in line), file=sys.stderr)
+            print(printable(line.replace("\n", " ")), file=sys.stderr)

@@ -43,6 +43,8 @@ def predict(
     text_column: str | None = None,
     text_pair_column: str | None = None,
     header: bool | None = None,
+    encoding: str | None = None,
+    dialect: str | None = None,
     labels: list[str] | None = None,
     all_scores: bool = False,
     max_length: int | None = None,
@@ -68,7 +70,9 @@ def predict(
         output_dir: Write a file for each part of the split here. GLUE's are ready to submit.
         text_column: The text's or words' column, by name or number from 1.
         text_pair_column: The column with a second text.
-        header: Whether there is a header, if columns go by number.
+        header: Whether there is a header, if the file leaves that open.
+        encoding: The text files' encoding, such as cp1252. By default UTF-8.
+        dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
         labels: The names of the model's outputs in order, if it has only ids.
         all_scores: Add `scores`, with the probability of every class.
         max_length: Tokens in an input, a window or a segment.
@@ -91,7 +95,10 @@ def predict(
     else:
         refuse_unused("for a benchmark, whose files go to --output-dir", output_file=output_file)
     refuse_unused(f"on the task {job.name}", **unused_options(job, options))
-    sources = TaskData(job, data_dir, {split: file}, dataset_name, dataset_config_name).sources(split)
+    refuse_unused("on multiple choice, whose answers are letters", labels=labels if job.kind == "choice" else None)
+    sources = TaskData(job, data_dir, {split: file}, dataset_name, dataset_config_name, encoding, dialect).sources(
+        split
+    )
     folder = Path(output_dir) if output_dir else None
     for target in [_test_file(job, part, folder) for part in sources] if folder else filter(None, [output_file]):
         check_target(Path(target), overwrite)
@@ -125,6 +132,8 @@ class Inputs:
     def __init__(self, task: Task, source: Source, known_labels: Collection[str]) -> None:
         self.task, self.source, self.known_labels = task, source, set(known_labels)
         self.reading, self.cut, self.blank = Reading(str(source)), 0, 0
+        self.types: dict[str, Any] = {}
+        """The Arrow types of the input's columns, under their names in the output."""
         self.count = sum(1 for _ in self._examples(self.reading))
         if not self.count:
             raise ValueError(f"{source} holds no examples.")
@@ -158,12 +167,14 @@ class Inputs:
             record = example.get("record", {})
             own = {name: example[name] for name in shown if name in example and not (name in record and name in read)}
             own |= {name: value for name, value in prediction.items() if name != "best_span"}
-            yield {_free_name(name, own, record): value for name, value in record.items()} | own
+            names = {name: _free_name(name, own, record) for name in record}
+            self.types.update((names[name], kind) for name, kind in self.reading.types.items())
+            yield {names[name]: value for name, value in record.items()} | own
 
     def write(self, form: TaskFormat, batch_size: int, path: Path, is_submission: bool) -> None:
         rows = self._submitted(form, batch_size) if is_submission else self.rows(form, batch_size)
         if PartialState().is_main_process:
-            write_table(path, rows, quoted=not is_submission)
+            write_table(path, rows, quoted=not is_submission, types=self.types)
         else:  # Its share of each chunk is needed.
             deque(rows, maxlen=0)
 

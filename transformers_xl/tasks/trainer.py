@@ -112,7 +112,9 @@ class TaskTrainer(ResumingTrainer):
         self.form, self.layer_decay = form, layer_decay
         plugin = self.accelerator.state.deepspeed_plugin
         if layer_decay != 1 and plugin and "optimizer" in plugin.deepspeed_config:
-            raise ValueError("DeepSpeed's own optimizer has one rate. Remove it from its config, or use --layer-decay 1.")
+            raise ValueError(
+                "DeepSpeed's own optimizer has one rate. Remove it from its config, or use --layer-decay 1."
+            )
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         if self.args.train_sampling_strategy != "group_by_length":

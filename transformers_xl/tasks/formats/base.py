@@ -101,8 +101,6 @@ def _stack(rows: Sequence[Any], padding: int) -> Tensor:
     if not isinstance(rows[0], list):
         return torch.tensor(rows)
     if rows[0] and isinstance(rows[0][0], list):
-        if len({len(choices) for choices in rows}) > 1:
-            raise ValueError("All questions must have the same number of options.")
         return _stack([row for choices in rows for row in choices], padding).view(len(rows), len(rows[0]), -1)
     length = max(map(len, rows))
     return torch.tensor([row + [padding] * (length - len(row)) for row in rows])

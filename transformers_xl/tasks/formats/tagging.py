@@ -10,17 +10,13 @@ from typing import Any
 
 import numpy as np
 import transformers
-from tokenizers import Regex, pre_tokenizers
 
 from ...modeling.checks import IGNORE_INDEX
 from ...reading.findings import Example
+from ...reading.spans import raw_words
 from ..metrics import EntityMetric, class_report, entities
 from .base import Feature, Outputs, Prediction, TaskFormat, softmax
 
-_RAW_WORDS = pre_tokenizers.Sequence(
-    [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Split(Regex(r"[\p{Han}\p{So}]"), "isolated")]
-)
-"""Spaces part words, and each punctuation mark, emoji or Chinese character is one by itself."""
 _STOPS = frozenset(",.，。、")
 _INITIALS = re.compile(r"(?<!\w)(\w\.){2,}$")
 
@@ -28,8 +24,7 @@ _INITIALS = re.compile(r"(?<!\w)(\w\.){2,}$")
 def _words(example: Example) -> tuple[list[str], list[tuple[int, int]]]:
     """The words, and their characters in the raw text or else in the words joined by spaces."""
     if "words" not in example:
-        found = _RAW_WORDS.pre_tokenize_str(example["text"])
-        return [word for word, _ in found], [span for _, span in found]
+        return raw_words(example["text"])
     words = example["words"]
     starts = accumulate((len(word) + 1 for word in words), initial=0)
     return words, [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]

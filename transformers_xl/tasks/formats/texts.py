@@ -1,6 +1,8 @@
 """Tasks with one answer for a whole text: a class, several classes, a number, or one of some options."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -140,8 +142,12 @@ class ChoiceFormat(TaskFormat):
         return prediction | ({"scores": scores} if self.all_scores else {})
 
     def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        predicted = [ord(row["label"]) - ord("A") for row in predictions]
-        return dict(GlueMetric("race").compute(predictions=predicted, references=[row["labels"] for row in examples]))
+        """Also the accuracy on RACE's middle school and high school questions, which the paper reports apart."""
+        is_right = defaultdict(list)
+        for example, row in zip(examples, predictions, strict=True):
+            for name in ("accuracy", *([f"{example['level']}_accuracy"] if "level" in example else [])):
+                is_right[name].append(row["label"] == _letter(example["labels"]))
+        return {name: fmean(own) for name, own in is_right.items()}
 
     def show(self, feature: Feature) -> tuple[list[str], str]:
         return self._tokens(feature["input_ids"][feature["labels"]]), f"this option, {_letter(feature['labels'])}"

@@ -1,0 +1,78 @@
+"""The rules of Windows, macOS and mounted buckets, imposed by mocks."""
+
+import io
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from file_systems import DISK
+from helpers import REFERENCE, close, python, saved_with_tokenizer
+from short_runs import OPTIONS, resume, run, weights
+
+import transformers_xl as xl
+from transformers_xl import display
+from transformers_xl.cli import main
+
+
+@pytest.mark.parametrize("job", OPTIONS)
+def test_a_job_needs_no_links_no_modes_and_replaces_no_folder_or_open_file(job, tmp_path):
+    out = tmp_path / "out"
+    more = {"test_file": "valid.csv"} if job == "finetune" else {}
+    with DISK.mounted(out, is_windows=True):
+        run(job, out, max_steps=2, **more)
+        resume(job, out, max_steps=4, save_total_limit=1)
+        before = {name: weight.clone() for name, weight in weights(out).items()}  # A copy maps no file.
+        start = {"preset": None, "model": out, "config_overrides": None, "vocab_size": None}
+        start = {name: value for name, value in start.items() if name in (*OPTIONS[job], "model")}
+        run(job, out, max_steps=1, learning_rate=0.0, overwrite_output_dir=True, **start, **more)
+        if job == "finetune":
+            for _ in range(2):
+                xl.predict(out, "valid.csv", output_file=out / "rows.parquet", overwrite=True)
+    close(weights(out), before, 0)
+    assert [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-1"]
+
+
+def test_output_that_windows_redirected(monkeypatch):
+    model = saved_with_tokenizer(xl.XLNetLMHeadModel, "model")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main(["generate", "--model", model, "--prompt", "café 東 \x1b[2J", "--max-new-tokens", "1"]) == 0
+    assert sys.stdout.buffer.getvalue().startswith(b"caf\xe9 \\u6771 \\x1b[2J")
+
+
+def test_a_printed_command_suits_the_shell_of_windows(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "name", "nt")
+        line = display.command_line(["train", r"runs\a", r"C:\My runs"])
+    assert line == r'train runs\a "C:\My runs"'
+
+
+def test_no_file_is_read_or_written_in_the_locale_s_encoding_and_workers_may_be_spawned():
+    """Windows has no UTF-8 locale by default. It and macOS start a data loader's workers afresh."""
+    script = f"""
+import transformers_xl as xl
+from short_runs import run
+run("train", "lm", max_steps=1, validation_file="valid.txt")
+workers = dict(dataloader_num_workers=1, dataloader_multiprocessing_context="spawn")
+run("finetune", max_steps=1, test_file="valid.csv", **workers)
+xl.convert({str(REFERENCE / "txl-tf-wt103")!r}, "converted")
+"""
+    lines = python("-X", "warn_default_encoding", "-c", script).stderr.splitlines()
+    ours = str(Path(xl.__file__).parents[1])
+    assert not [line for line in lines if "EncodingWarning" in line and ours in line and "site-packages" not in line]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no process groups")
+def test_a_signal_to_the_whole_process_group_saves():
+    line = "train --preset transfo-xl-tiny --train-file text.txt --tgt-len 8 --config-overrides d_model=16,d_inner=16"
+    line += " --max-steps 100000 --save-steps 3 --per-device-train-batch-size 2 --dataloader-num-workers 1"
+    command = [sys.executable, "-m", "transformers_xl", *line.split(), "--output-dir", "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        while process.poll() is None and not any(Path("out").glob("checkpoint-*/model.safetensors")):
+            time.sleep(0.01)
+        os.killpg(process.pid, signal.SIGTERM)
+        message = process.communicate(timeout=60)[1].splitlines()[-1]
+    assert process.returncode == 143 and "and saved out/checkpoint-" in message
