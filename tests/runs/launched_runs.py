@@ -43,8 +43,11 @@ if __name__ == "__main__":
         results[job] = resume(job, job)
     if engine:
         adapt("adapted", **engine)
+        resume("train", "still", resume_from_checkpoint="train/checkpoint-3", learning_rate=0.0)
     elif "ACCELERATE_USE_FSDP" in os.environ:
         adapt("adapted")
+        with pytest.raises(ValueError, match="--long-documents does not go with FSDP"):
+            run("finetune", long_documents=True)
         os.environ["FSDP_ACTIVATION_CHECKPOINTING"] = "true"
         with pytest.raises(ValueError, match="--gradient-checkpointing"):
             run("train")

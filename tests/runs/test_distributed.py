@@ -74,6 +74,7 @@ def test_a_run_under_deepspeed_resumes_and_ends_as_an_ordinary_folder(stage, tmp
     python(LAUNCHED, "zero.json", processes=2, DS_ACCELERATOR="cpu")
     assert_like_one_process(tmp_path)
     assert Path("adapted/checkpoint-6/global_step6").is_dir()
+    close(weights("still"), weights("train/checkpoint-3"), 0)  # A resume's new rate holds.
     adapt("adapted-alone")
     close(weights("adapted"), weights("adapted-alone"), 1e-2)
 

@@ -22,7 +22,7 @@ def found(*names, task="token-classification"):
     for name in names:
         Path("data", name).touch()
     data = TaskData(TASKS[task], "data")
-    return [data.sources(split)[""].name for split in ("train", "validation", "test")]
+    return [data.sources(split)[""].path.name for split in ("train", "validation", "test")]
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,8 @@ def test_the_hub_s_layout_gives_the_examples_of_the_original_one(task, monkeypat
     rows = datasets.Dataset.from_list(
         [{renamed.get(k, k): v for k, v in row.items() if k != "label" or job.kind == "choice"} for row in local]
     )
+    if job.kind == "choice":
+        rows = rows.add_column("example_id", [f"{row['level']}1.txt" for row in local]).remove_columns("level")
     if job.kind == "tagging":
         rows = rows.cast_column("ner_tags", datasets.List(datasets.ClassLabel(names=names)))
     monkeypatch.setattr(

@@ -104,14 +104,18 @@ class ResumingTrainer(UploadingTrainer):
         load_result.missing_keys[:] = [name for name in load_result.missing_keys if name not in tied]
         super()._issue_warnings_after_load(load_result)
 
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        """This run's rates are noted here, since DeepSpeed then loads a checkpoint's over them."""
+        schedule = super().create_scheduler(*args, **kwargs)
+        self._rates = list(getattr(getattr(schedule, "scheduler", schedule), "base_lrs", ()))
+        return schedule
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """The rates are this run's, at the checkpoint's place in this run's schedule."""
-        optimizer: Any = self.optimizer
-        rates = [group.get("initial_lr") for group in optimizer.param_groups]
         super()._load_optimizer_and_scheduler(checkpoint)
-        if isinstance(schedule := self.lr_scheduler, LambdaLR):
-            schedule.base_lrs = rates
-            for group, rate, factor in zip(optimizer.param_groups, rates, schedule.lr_lambdas, strict=True):
+        if isinstance(schedule := getattr(self.lr_scheduler, "scheduler", self.lr_scheduler), LambdaLR):
+            optimizer, schedule.base_lrs = schedule.optimizer, self._rates
+            for group, rate, factor in zip(optimizer.param_groups, self._rates, schedule.lr_lambdas, strict=True):
                 group["initial_lr"], group["lr"] = rate, rate * factor(schedule.last_epoch)
             schedule._last_lr = [group["lr"] for group in optimizer.param_groups]
         if checkpoint:

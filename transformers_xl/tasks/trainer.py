@@ -111,6 +111,12 @@ class TaskTrainer(ResumingTrainer):
         super().__init__(args=args, data_collator=form.collate, processing_class=form.tokenizer, **kwargs)
         self.form, self.layer_decay = form, layer_decay
         plugin = self.accelerator.state.deepspeed_plugin
+        shards_weights = self.is_fsdp_enabled or (plugin and plugin.zero_stage == 3)
+        if shards_weights and getattr(form.model.config, "segment_len", None):
+            raise ValueError(
+                "--long-documents does not go with FSDP or ZeRO 3: each process needs its own number of segments, and "
+                "they would wait for each other without end. Use torchrun alone, or ZeRO 2."
+            )
         if layer_decay != 1 and plugin and "optimizer" in plugin.deepspeed_config:
             raise ValueError(
                 "DeepSpeed's own optimizer has one rate. Remove it from its config, or use --layer-decay 1."
