@@ -30,7 +30,7 @@ def spoil(model):
     "step, message", [(3, "loss is not finite at step 4"), (4, "weights are not finite at step 4")]
 )
 def test_nan_stops_the_run_and_the_last_good_checkpoint_stays(job, step, message):
-    with after_step(step, spoil), pytest.raises(FloatingPointError, match=f"{message}.* out/checkpoint-2"):
+    with after_step(step, spoil), pytest.raises(FloatingPointError, match=f"{message}.* out.checkpoint-2"):
         run(job, save_total_limit=1)
     assert list(Path("out").iterdir()) == [Path("out/checkpoint-2")]
 

@@ -25,10 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class ResumingTrainer(UploadingTrainer):
-    """Writes each checkpoint aside and moves it in whole, stops when the loss is not finite, and saves on a signal.
-
-    A callback with the methods `save_checkpoint(folder)` and `load_checkpoint(folder)` adds its own state.
-    """
+    """Writes each checkpoint aside and moves it in whole, stops when the loss is not finite, and saves on a signal."""
 
     unsupported: ClassVar[Rules] = {}
 
@@ -56,33 +53,31 @@ class ResumingTrainer(UploadingTrainer):
         """
         # A job holds its folder from its first check to its last file.
         with nullcontext(self.is_writer) if self.record.job else holding(self.folder) as self.is_writer:
-            return self._train_from(resume_from_checkpoint, *args, **kwargs)
-
-    def _train_from(self, resume_from_checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-        path = None
-        if resume_from_checkpoint is None:
-            resume_from_checkpoint = self.args.resume_from_checkpoint
-        if resume_from_checkpoint:
-            asked = self.folder if resume_from_checkpoint is True else Path(resume_from_checkpoint)
-            if checkpoint := whole_checkpoint(asked):
-                path, self.record.run = checkpoint.path, checkpoint.record.run
-                self.record.format = checkpoint.record.format
-                self.resumes_linear_format = checkpoint.record.format == 2
-            elif resume_from_checkpoint is not True and not asked.is_dir():
-                raise FileNotFoundError(f"There is no checkpoint at {asked}.")
-            else:
-                logger.warning("There is no checkpoint in %s, so training starts from the beginning.", asked)
-        self._resume_own_state(path)
-        self.watch.reset(path)
-        # Trainer would rotate by the files' dates, and remove any folder whose name starts like a checkpoint's.
-        self._limit, self.args.save_total_limit = self.args.save_total_limit, None
-        try:
-            with self.watch.catching_signals():
-                output = super().train(str(path) if path else None, *args, **kwargs)
-        finally:
-            self.args.save_total_limit = self._limit
+            path = self._resume_from(resume_from_checkpoint)
+            self._resume_own_state(path)
+            self.watch.reset(path)
+            # Trainer would rotate by the files' dates, and remove any folder whose name starts like a checkpoint's.
+            self._limit, self.args.save_total_limit = self.args.save_total_limit, None
+            try:
+                with self.watch.catching_signals():
+                    output = super().train(str(path) if path else None, *args, **kwargs)
+            finally:
+                self.args.save_total_limit = self._limit
         self.watch.check_weights()
         return output
+
+    def _resume_from(self, request: Any) -> Path | None:
+        if not (request := self.args.resume_from_checkpoint if request is None else request):
+            return None
+        asked = self.folder if request is True else Path(request)
+        if checkpoint := whole_checkpoint(asked):
+            self.record.run, self.record.format = checkpoint.record.run, checkpoint.record.format
+            self.resumes_linear_format = checkpoint.record.format == 2
+            return checkpoint.path
+        if request is not True and not asked.is_dir():
+            raise FileNotFoundError(f"There is no checkpoint at {asked}.")
+        logger.warning("There is no checkpoint in %s, so training starts from the beginning.", asked)
+        return None
 
     def _resume_own_state(self, checkpoint: Path | None) -> None:
         """Load what a subclass adds to checkpoints, or start afresh."""
@@ -118,13 +113,6 @@ class ResumingTrainer(UploadingTrainer):
             for group, rate, factor in zip(optimizer.param_groups, self._rates, schedule.lr_lambdas, strict=True):
                 group["initial_lr"], group["lr"] = rate, rate * factor(schedule.last_epoch)
             schedule._last_lr = [group["lr"] for group in optimizer.param_groups]
-        if checkpoint:
-            self._tell_callbacks("load_checkpoint", Path(checkpoint))
-
-    def _tell_callbacks(self, method: str, folder: Path) -> None:
-        for callback in self.callback_handler.callbacks:
-            if hasattr(callback, method):
-                getattr(callback, method)(folder)
 
     def _run_epoch(self, *args: object, **kwargs: object) -> None:
         if self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
@@ -163,8 +151,6 @@ class ResumingTrainer(UploadingTrainer):
                 super()._save_checkpoint(model, trial)
             finally:
                 self._staging = None
-            staged.mkdir(exist_ok=True)
-            self._tell_callbacks("save_checkpoint", staged)
             if state.best_global_step == state.global_step:
                 state.best_model_checkpoint = str(path)
             if self.is_world_process_zero():

@@ -19,7 +19,7 @@ from .record import checkpoints_in
 logger = logging.getLogger(__name__)
 CARD_SETTINGS = ("learning_rate", "weight_decay", "warmup_steps", "seed")
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "generation_config.json")
-RESULTS, CURVE = "results.json", "loss.png"
+RESULTS, CURVE, PREDICTIONS = "results.json", "loss.png", "predictions"
 
 
 def model_files_in(folder: Path) -> list[str]:
@@ -44,14 +44,6 @@ def check_folder(folder: Path, overwrite: bool, tokenizer: str | None) -> None:
             f"{folder} holds an earlier run. Pass --resume-from-checkpoint or --overwrite-output-dir, "
             "or choose another folder."
         )
-
-
-def replaceable(folder: Path) -> set[str]:
-    """An earlier run's files."""
-    ours = written_by_us(folder)
-    if (folder / "config.json").exists():  # Left there, these would be read as part of the new model.
-        ours |= {*MODEL_FILES, *TOKENIZER_FILES}
-    return ours
 
 
 def check_saving(trainer: ResumingTrainer, card: Mapping[str, Any]) -> None:
@@ -80,9 +72,12 @@ def save(
         model_card(model.config, has_tokenizer=trainer.processing_class is not None, **details).save(staging / CARD)
         draw_loss(trainer.state.log_history, staging / CURVE)
         extras += [CARD, RESULTS, CURVE]
-    extras, ours = from_all(extras)[0], replaceable(folder)
-    names = {name: free_name(name, folder, ours) for name in extras}
-    results = {key: _moved(value, staging, folder, names) for key, value in results.items()}
+    ours = written_by_us(folder)
+    if (folder / "config.json").exists():  # Left there, these would be read as part of the new model.
+        ours |= {*MODEL_FILES, *TOKENIZER_FILES}
+    names = {name: free_name(name, folder, ours) for name in from_all(extras)[0]}
+    if predictions := [str(folder / free) for name, free in names.items() if name.startswith(f"{PREDICTIONS}/")]:
+        results["predictions"] = predictions
     if trainer.is_world_process_zero():
         (staging / RESULTS).write_text(json.dumps(results, indent=2), encoding="utf-8")
         replace(trainer.record, results=results).write(staging)
@@ -99,12 +94,3 @@ def save(
         trainer.remove_old_checkpoints(folder)
     from_all(None)
     return results
-
-
-def _moved(value: object, staging: Path, folder: Path, names: Mapping[str, str]) -> object:
-    if isinstance(value, list):
-        return [_moved(item, staging, folder, names) for item in value]
-    if not isinstance(value, (str, Path)) or not Path(value).is_relative_to(staging):
-        return value
-    name = Path(value).relative_to(staging).as_posix()
-    return str(folder / names.get(name, name))

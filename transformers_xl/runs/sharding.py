@@ -116,12 +116,6 @@ class ShardingTrainer(Trainer):
         unset_hf_deepspeed_config()  # Or ZeRO 3 would shard every model that this process loads from now on.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save an ordinary model folder, also of a sharded model. Every process must call it.
-
-        Args:
-            output_dir: Where to, by default the run's folder.
-            _internal_call: Do not push, whatever the arguments say.
-        """
         if self._skeleton is None:
             return super().save_model(output_dir, _internal_call)
         with self._without_engine("cpu"):

@@ -111,20 +111,17 @@ class Watch(TrainerCallback):
         not_finite, self.signal = self._largest(~torch.stack(self.losses).isfinite().all(), self.signal_here)
         self.losses.clear()
         self.skipped = self.skipped + 1 if not_finite else 0
-        if not_finite:
-            self.check_weights_or_scale()
+        if not_finite:  # float16's loss scaler skips such a step. Without one, it has changed the weights.
+            accelerator = self.trainer.accelerator
+            is_scaled = accelerator.scaler is not None or (
+                self.trainer.is_deepspeed_enabled and accelerator.mixed_precision == "fp16"
+            )
+            if not is_scaled or self.skipped >= min(MAX_SKIPPED_STEPS, state.max_steps):
+                self.fail("The loss is")
+            self.check_weights()
         ends_epoch = control.should_training_stop or float(state.epoch or 0).is_integer()
         if not ends_epoch:  # Else the epoch's evaluation comes first, since a resumed run would miss it.
             self.on_epoch_end(args, state, control)
-
-    def check_weights_or_scale(self) -> None:
-        accelerator = self.trainer.accelerator
-        is_scaled = accelerator.scaler is not None or (
-            self.trainer.is_deepspeed_enabled and accelerator.mixed_precision == "fp16"
-        )
-        if not is_scaled or self.skipped >= min(MAX_SKIPPED_STEPS, self.trainer.state.max_steps):
-            self.fail("The loss is")
-        self.check_weights()
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.signal:

@@ -12,6 +12,7 @@ from ..reading.findings import Example, Reading
 from ..reading.labels import label_names, with_label_ids
 from ..reading.task_data import TaskData, check_limit
 from ..runs.loading import check_vocabulary, load_config, load_tokenizer, preset_config
+from ..runs.output import PREDICTIONS
 from ..runs.presets import Preset, preset_named
 from ..runs.record import Record
 from ..runs.run import Run, training_job
@@ -193,11 +194,9 @@ def finetune(
     held_out = {part: with_label_ids(job, reading, names) for part, reading in validation.items()}
     sources = data.sources("test") if arguments.get("do_predict") or test_file else {}
     tests = {part: Inputs(job, source, names) for part, source in sources.items()}
-    if tests and (run.folder / "predictions").is_file():
-        raise FileExistsError(
-            f"{run.folder / 'predictions'} is a file, and the predictions need a folder of that name."
-        )
-    if lora and Record.read(Path(str(model))).run == run.record.run:
+    if tests and (run.folder / PREDICTIONS).is_file():
+        raise FileExistsError(f"{run.folder / PREDICTIONS} is a file, and the predictions need a folder of that name.")
+    if lora and run.record.run and Record.read(Path(str(model))).run == run.record.run:
         raise ValueError(f"Cannot resume from {run.checkpoint}: its base model was replaced by the merged one.")
 
     start = model if lora else run.checkpoint or model  # A checkpoint of adapters lacks the model under them.
@@ -250,7 +249,7 @@ def finetune(
     scores = score_parts(form, held_out, batch_size)
     trainer.report(scores)
     if tests:
-        results["predictions"] = write_test_predictions(form, tests, batch_size, run.staging / "predictions")
+        write_test_predictions(form, tests, batch_size, run.staging / PREDICTIONS)
     return run.finish(trainer, results, scores)
 
 
