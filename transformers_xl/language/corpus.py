@@ -5,13 +5,12 @@ import json
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
@@ -21,10 +20,12 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from transformers import PreTrainedTokenizerBase
 
 from ..reading.files import PathLike
+from ..reading.tables import check_reading_options
+from ..saving import replacing
 from .encoding import DOCUMENT, encoded, end_token_of, reads_lines, tokenizer_facts
 from .sources import Paths, Source
 
-FORMAT = 3
+FORMAT = 4
 BLOCK = 2**20
 """Tokens at a time, in a pass over the whole corpus."""
 
@@ -77,15 +78,29 @@ class Corpus:
             raise ValueError(f"{name} holds {self.id_range[0]}, but token ids must not be negative.")
 
     @classmethod
-    def from_file(cls, path: Paths, tokenizer: Any = None, text_column: str = "text") -> Self:
+    def from_file(
+        cls,
+        path: Paths,
+        tokenizer: Any = None,
+        text_column: str = "text",
+        *,
+        encoding: str | None = None,
+        dialect: str | None = None,
+        spelled_out: bool | None = None,
+    ) -> Self:
         """Read text files, tables or `.npy` arrays of token ids.
 
         Args:
             path: A file, a folder, a pattern such as `src/**/*.py`, or a list of them.
             tokenizer: Any Hugging Face tokenizer. Arrays need none.
             text_column: The column or field of a table that holds the text.
+            encoding: The text files' encoding, such as cp1252. By default UTF-8.
+            dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
+            spelled_out: The text is written as the authors' scripts prepare enwik8 or text8.
         """
-        return cls._of(Source.at(path, text_column), tokenizer)
+        source = Source.at(path, text_column, encoding, dialect)
+        check_reading_options(source.files, encoding, dialect)
+        return cls._of(source.with_spelling(spelled_out), tokenizer)
 
     @classmethod
     def from_hub(
@@ -133,7 +148,7 @@ class Corpus:
     def _of(cls, source: Source, tokenizer: Any) -> Self:
         if source.holds_ids:
             end = None if tokenizer is None else tokenizer.eos_token_id
-            return cls(source.name, [_load(path) for path in source.files], end_token_id=end)
+            return cls(source.name, [_load(file.path) for file in source.files], end_token_id=end)
         if tokenizer is None:
             raise ValueError(f"{source.name} is text, which needs a tokenizer. Without one, use a .npy of token ids.")
         facts = json.dumps([FORMAT, source.identity, tokenizer_facts(tokenizer)], sort_keys=True)
@@ -143,7 +158,7 @@ class Corpus:
             _write(source, tokenizer, files)
         length = begins.stat().st_size
         end = None if reads_lines(tokenizer) else end_token_of(tokenizer)
-        parts, share = [_Part.in_file(ids, "<i4", length)], int(unknown.read_text()) / max(length, 1)
+        parts, share = [_Part.in_file(ids, "<i4", length)], int(unknown.read_bytes()) / max(length, 1)
         return cls(source.name, parts, _Part.in_file(begins, np.int8, length), end, share)
 
     def __len__(self) -> int:
@@ -243,15 +258,11 @@ def _private_cache() -> Path:
 
 def _write(source: Source, tokenizer: PreTrainedTokenizerBase, files: Sequence[Path]) -> None:
     """Write the ids, what each begins, and the number of unknown ones. The files get their names once all are whole."""
-    with TemporaryDirectory(dir=files[0].parent) as folder:
-        drafts, unknown = [Path(folder, file.name) for file in files], 0
-        for draft in drafts:
-            draft.touch(0o600)
+    with ExitStack() as stack:
+        drafts, unknown = [stack.enter_context(replacing(file, private=True)) for file in files], 0
         with drafts[0].open("wb") as ids_file, drafts[1].open("wb") as begins_file:
             for ids, begins, unknown_in_run in encoded(source, tokenizer):
                 ids_file.write(np.array(ids, "<i4").tobytes())
                 begins_file.write(bytes([begins]).ljust(len(ids), b"\0"))
                 unknown += unknown_in_run
-        drafts[2].write_text(str(unknown))
-        for draft, file in zip(drafts, files, strict=True):
-            draft.replace(file)
+        drafts[2].write_text(str(unknown), encoding="utf-8")

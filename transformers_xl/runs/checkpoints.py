@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainingArguments
 
-from . import folders
-from .processes import from_all, mirror, staging_in, writes_to
+from ..saving import commit, remove
+from .manifest import write_manifest
+from .processes import from_all, holding, mirror, staging_in
 from .progress import without_library_bars
 from .record import FORMAT, STATE, Checkpoint, Record, checkpoints_in, whole_checkpoint
 from .supported import EVERY_TRAINER, Rules, check_arguments, set_metric_direction
@@ -24,10 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class ResumingTrainer(UploadingTrainer):
-    """Writes each checkpoint aside and moves it in whole, stops when the loss is not finite, and saves on a signal.
-
-    A callback with the methods `save_checkpoint(folder)` and `load_checkpoint(folder)` adds its own state.
-    """
+    """Writes each checkpoint aside and moves it in whole, stops when the loss is not finite, and saves on a signal."""
 
     unsupported: ClassVar[Rules] = {}
 
@@ -53,31 +51,33 @@ class ResumingTrainer(UploadingTrainer):
             resume_from_checkpoint: A checkpoint. True, or a run's folder, stands for its last whole one.
                 By default it is the one in the arguments.
         """
-        path = None
-        if resume_from_checkpoint is None:
-            resume_from_checkpoint = self.args.resume_from_checkpoint
-        if resume_from_checkpoint:
-            asked = self.folder if resume_from_checkpoint is True else Path(resume_from_checkpoint)
-            if checkpoint := whole_checkpoint(asked):
-                path, self.record.run = checkpoint.path, checkpoint.record.run
-                self.record.format = checkpoint.record.format
-                self.resumes_linear_format = checkpoint.record.format == 2
-            elif resume_from_checkpoint is not True and not asked.is_dir():
-                raise FileNotFoundError(f"There is no checkpoint at {asked}.")
-            else:
-                logger.warning("There is no checkpoint in %s, so training starts from the beginning.", asked)
-        self._resume_own_state(path)
-        self.watch.reset(path)
-        self.is_writer = writes_to(self.folder)
-        # Trainer would rotate by the files' dates, and remove any folder whose name starts like a checkpoint's.
-        self._limit, self.args.save_total_limit = self.args.save_total_limit, None
-        try:
-            with self.watch.catching_signals():
-                output = super().train(str(path) if path else None, *args, **kwargs)
-        finally:
-            self.args.save_total_limit = self._limit
+        # A job holds its folder from its first check to its last file.
+        with nullcontext(self.is_writer) if self.record.job else holding(self.folder) as self.is_writer:
+            path = self._resume_from(resume_from_checkpoint)
+            self._resume_own_state(path)
+            self.watch.reset(path)
+            # Trainer would rotate by the files' dates, and remove any folder whose name starts like a checkpoint's.
+            self._limit, self.args.save_total_limit = self.args.save_total_limit, None
+            try:
+                with self.watch.catching_signals():
+                    output = super().train(str(path) if path else None, *args, **kwargs)
+            finally:
+                self.args.save_total_limit = self._limit
         self.watch.check_weights()
         return output
+
+    def _resume_from(self, request: Any) -> Path | None:
+        if not (request := self.args.resume_from_checkpoint if request is None else request):
+            return None
+        asked = self.folder if request is True else Path(request)
+        if checkpoint := whole_checkpoint(asked):
+            self.record.run, self.record.format = checkpoint.record.run, checkpoint.record.format
+            self.resumes_linear_format = checkpoint.record.format == 2
+            return checkpoint.path
+        if request is not True and not asked.is_dir():
+            raise FileNotFoundError(f"There is no checkpoint at {asked}.")
+        logger.warning("There is no checkpoint in %s, so training starts from the beginning.", asked)
+        return None
 
     def _resume_own_state(self, checkpoint: Path | None) -> None:
         """Load what a subclass adds to checkpoints, or start afresh."""
@@ -99,23 +99,20 @@ class ResumingTrainer(UploadingTrainer):
         load_result.missing_keys[:] = [name for name in load_result.missing_keys if name not in tied]
         super()._issue_warnings_after_load(load_result)
 
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        """This run's rates are noted here, since DeepSpeed then loads a checkpoint's over them."""
+        schedule = super().create_scheduler(*args, **kwargs)
+        self._rates = list(getattr(getattr(schedule, "scheduler", schedule), "base_lrs", ()))
+        return schedule
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """The rates are this run's, at the checkpoint's place in this run's schedule."""
-        optimizer: Any = self.optimizer
-        rates = [group.get("initial_lr") for group in optimizer.param_groups]
         super()._load_optimizer_and_scheduler(checkpoint)
-        if isinstance(schedule := self.lr_scheduler, LambdaLR):
-            schedule.base_lrs = rates
-            for group, rate, factor in zip(optimizer.param_groups, rates, schedule.lr_lambdas, strict=True):
+        if isinstance(schedule := getattr(self.lr_scheduler, "scheduler", self.lr_scheduler), LambdaLR):
+            optimizer, schedule.base_lrs = schedule.optimizer, self._rates
+            for group, rate, factor in zip(optimizer.param_groups, self._rates, schedule.lr_lambdas, strict=True):
                 group["initial_lr"], group["lr"] = rate, rate * factor(schedule.last_epoch)
             schedule._last_lr = [group["lr"] for group in optimizer.param_groups]
-        if checkpoint:
-            self._tell_callbacks("load_checkpoint", Path(checkpoint))
-
-    def _tell_callbacks(self, method: str, folder: Path) -> None:
-        for callback in self.callback_handler.callbacks:
-            if hasattr(callback, method):
-                getattr(callback, method)(folder)
 
     def _run_epoch(self, *args: object, **kwargs: object) -> None:
         if self.state.global_step < self.state.max_steps and not self.control.should_training_stop:
@@ -148,22 +145,20 @@ class ResumingTrainer(UploadingTrainer):
         path = folder / f"checkpoint-{state.global_step}"
         serial = max(from_all(max((found.record.serial for found in checkpoints_in(folder)), default=0)))
         self.record = replace(self.record, serial=serial + 1)
-        with self.saving(path.name), staging_in(self.folder, self.is_writer) as staging:
+        with self.saving(path.name), staging_in(folder, self.is_writer) as staging:
             staged, self._staging = staging / path.name, staging
             try:
                 super()._save_checkpoint(model, trial)
             finally:
                 self._staging = None
-            staged.mkdir(exist_ok=True)
-            self._tell_callbacks("save_checkpoint", staged)
             if state.best_global_step == state.global_step:
                 state.best_model_checkpoint = str(path)
             if self.is_world_process_zero():
                 self._complete(staged)
             mirror(staged, self.is_writer)
             if self.is_writer:
-                folder.mkdir(exist_ok=True)
-                folders.publish(staged, path, Checkpoint(path).files())
+                write_manifest(staged)
+                commit(folder, stale=Checkpoint(path).files())
         from_all(None)  # No node deletes a checkpoint before every node has the new one.
         self.watch.last_good = path
         self.push_checkpoint(path)
@@ -192,4 +187,4 @@ class ResumingTrainer(UploadingTrainer):
         kept = needed + spare[: max(0, limit - len(needed))]
         for checkpoint in reversed(found):
             if checkpoint not in kept and (self.record.job or checkpoint in own):
-                checkpoint.remove()
+                remove(folder, checkpoint.files())

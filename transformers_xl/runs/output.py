@@ -9,8 +9,9 @@ from typing import Any
 
 from ..hub.cards import CARD, model_card
 from ..hub.model_files import TOKENIZER_FILES, free_name
-from . import folders
+from ..saving import commit, files_in
 from .checkpoints import ResumingTrainer
+from .manifest import listed, write_manifest, written_by_us
 from .processes import from_all, mirror
 from .progress import draw_loss
 from .record import checkpoints_in
@@ -18,25 +19,23 @@ from .record import checkpoints_in
 logger = logging.getLogger(__name__)
 CARD_SETTINGS = ("learning_rate", "weight_decay", "warmup_steps", "seed")
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "generation_config.json")
-RESULTS, CURVE = "results.json", "loss.png"
+RESULTS, CURVE, PREDICTIONS = "results.json", "loss.png", "predictions"
 
 
 def model_files_in(folder: Path) -> list[str]:
     """The config, and the user's files that a model saved there would replace."""
-    ours = folders.listed(folder)
+    ours = listed(folder)
     return [name for name in MODEL_FILES if (folder / name).exists() and (name == "config.json" or name not in ours)]
 
 
 def check_folder(folder: Path, overwrite: bool, tokenizer: str | None) -> None:
     """Refuse a folder in which a new run would destroy something."""
-    if folder.is_file():
-        raise NotADirectoryError(f"{folder} is a file, so it cannot be the output folder.")
     present = model_files_in(folder)
     if tokenizer and Path(tokenizer).resolve() == folder.resolve():  # It is saved again as it is.
         present = [name for name in present if not name.startswith("tokenizer")]
     if "config.json" in present and b'"model_type"' not in (folder / "config.json").read_bytes():
         raise FileExistsError(f"{folder} has a config.json that is no model's. Move it, or choose another folder.")
-    if (folder / "adapter_config.json").exists() and "adapter_config.json" not in folders.listed(folder):
+    if (folder / "adapter_config.json").exists() and "adapter_config.json" not in listed(folder):
         raise FileExistsError(
             f"{folder} holds an adapter, which would hide a model saved there. Choose another folder."
         )
@@ -47,24 +46,19 @@ def check_folder(folder: Path, overwrite: bool, tokenizer: str | None) -> None:
         )
 
 
-def replaceable(folder: Path) -> set[str]:
-    """An earlier run's files."""
-    ours = folders.written_by_us(folder)
-    if (folder / "config.json").exists():  # Left there, these would be read as part of the new model.
-        ours |= {*MODEL_FILES, *TOKENIZER_FILES}
-    return ours
+def check_saving(trainer: ResumingTrainer, card: Mapping[str, Any]) -> None:
+    """Try before the first step what could otherwise fail only after the last."""
+    model: Any = trainer.model
+    str(model_card(model.config, **card)).encode()
+    if model.can_generate():
+        model.generation_config.validate(strict=True)
 
 
 def save(
-    trainer: ResumingTrainer,
-    staging: Path,
-    results: dict[str, Any],
-    scores: Mapping[str, Any],
-    origin: str,
-    card: Mapping[str, Any],
+    trainer: ResumingTrainer, staging: Path, results: dict[str, Any], scores: Mapping[str, Any], card: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Add the model and its notes to what is in `staging`, and move it all in. Returns `results` with final paths."""
-    folder, extras = trainer.folder, folders.files_in(staging)
+    folder, extras = trainer.folder, files_in(staging)
     from_all(None)
     trainer.save_model(str(staging), _internal_call=True)
     if trainer.is_world_process_zero():
@@ -74,19 +68,18 @@ def save(
         settings = {"steps": results["steps"], "batch_size": batch}
         settings |= {name: getattr(args, name) for name in CARD_SETTINGS}
         model: Any = trainer.model
-        details: dict[str, Any] = {
-            "results": scores,
-            "settings": settings,
-            "has_tokenizer": trainer.processing_class is not None,
-        }
-        model_card(model.config, str(folder), origin, **details, **card).save(staging / CARD)
+        details: dict[str, Any] = {"results": scores, "settings": settings, **card}
+        model_card(model.config, has_tokenizer=trainer.processing_class is not None, **details).save(staging / CARD)
         draw_loss(trainer.state.log_history, staging / CURVE)
         extras += [CARD, RESULTS, CURVE]
-    extras, ours = from_all(extras)[0], replaceable(folder)
-    names = {name: free_name(name, folder, ours) for name in extras}
-    results = {key: _moved(value, staging, folder, names) for key, value in results.items()}
+    ours = written_by_us(folder)
+    if (folder / "config.json").exists():  # Left there, these would be read as part of the new model.
+        ours |= {*MODEL_FILES, *TOKENIZER_FILES}
+    names = {name: free_name(name, folder, ours) for name in from_all(extras)[0]}
+    if predictions := [str(folder / free) for name, free in names.items() if name.startswith(f"{PREDICTIONS}/")]:
+        results["predictions"] = predictions
     if trainer.is_world_process_zero():
-        (staging / RESULTS).write_text(json.dumps(results, indent=2))
+        (staging / RESULTS).write_text(json.dumps(results, indent=2), encoding="utf-8")
         replace(trainer.record, results=results).write(staging)
     mirror(staging, trainer.is_writer)
     if trainer.is_writer:
@@ -94,18 +87,10 @@ def save(
             if free != name and (staging / name).exists():
                 logger.warning("%s is not this program's file, so the run's is saved as %s.", folder / name, free)
                 (staging / name).rename(staging / free)
-        folders.publish(staging, folder, stale=ours)
+        write_manifest(staging)
+        commit(folder, stale=ours)
     from_all(None)
     if trainer.is_writer:
         trainer.remove_old_checkpoints(folder)
     from_all(None)
     return results
-
-
-def _moved(value: object, staging: Path, folder: Path, names: Mapping[str, str]) -> object:
-    if isinstance(value, list):
-        return [_moved(item, staging, folder, names) for item in value]
-    if not isinstance(value, (str, Path)) or not Path(value).is_relative_to(staging):
-        return value
-    name = Path(value).relative_to(staging).as_posix()
-    return str(folder / names.get(name, name))

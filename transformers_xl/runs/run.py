@@ -1,11 +1,9 @@
 """The life cycle that `train`, `pretrain` and `finetune` share: check, then write, then delete."""
 
 import functools
-import hashlib
 import inspect
-import json
 import logging
-import shlex
+import math
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, closing
@@ -13,16 +11,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-import numpy as np
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments, set_seed
 
+from ..display import command_line
 from ..hub.pushing import push, wants_privacy
 from . import first_format, output, processes, settings
 from .checkpoints import ResumingTrainer
 from .loading import load_config, load_tokenizer
 from .presets import Preset
 from .progress import Progress
-from .record import FORMAT, Checkpoint, Record, checkpoints_in, whole_checkpoint
+from .record import FORMAT, Checkpoint, Record, checkpoints_in, fingerprint, whole_checkpoint
+from .reporting import report_whole_job
 from .supported import is_better_when_greater, refuse_unused, without_refused
 from .watch import Interrupted
 
@@ -57,7 +56,8 @@ def training_job(
         def started(**given: object) -> Results:
             if "output_dir" not in given:
                 signature.bind(**given)
-            with Run(job.__name__, defaults, given, may_change) as run:
+            with ExitStack() as resources:
+                run = Run(job.__name__, defaults, given, may_change, resources)
                 try:
                     return cast(Callable[..., Results], job)(run, **run.options, **run.given)
                 except _AlreadyFinished as finished:
@@ -69,8 +69,8 @@ def training_job(
     return decorate
 
 
-class Run(ExitStack):
-    """One launch of a job. Nothing on disk changes before `train`, so that every check can come first.
+class Run:
+    """One launch of a job. It locks its folder, but changes nothing there before `train`, so every check comes first.
 
     Attributes:
         checkpoint: The one that the run goes on from, if any.
@@ -78,14 +78,19 @@ class Run(ExitStack):
     """
 
     def __init__(
-        self, job: str, defaults: Mapping[str, Any], given: Mapping[str, Any], may_change: Collection[str]
+        self,
+        job: str,
+        defaults: Mapping[str, Any],
+        given: Mapping[str, Any],
+        may_change: Collection[str],
+        resources: ExitStack,
     ) -> None:
-        super().__init__()
-        self.folder = Path(given["output_dir"]).expanduser()
+        self.folder, self._resources = Path(given["output_dir"]).expanduser(), resources
         self._typed = {name: value for name, value in given.items() if name not in defaults}
         options = {name: value for name, value in given.items() if name in defaults and value is not None}
         self._given_names = {name for name, value in given.items() if value is not None}
         processes.join(self._typed)
+        self._is_writer = resources.enter_context(processes.holding(self.folder))
         self._found = self._find_checkpoint(bool(given.get("overwrite_output_dir")), options.get("tokenizer"))
         self.checkpoint = self._found.path if self._found else None
         new = Record(processes.from_all(uuid.uuid4().hex)[0], format=FORMAT)
@@ -181,14 +186,11 @@ class Run(ExitStack):
 
     def check_data(self, name: str, parts: Iterable[object], may_change: bool = False) -> None:
         """Record a fingerprint of arrays or JSON values, and compare it with the other nodes' and the stored one."""
-        digest = hashlib.sha256()
-        for part in parts:
-            digest.update(part.tobytes() if isinstance(part, np.ndarray) else json.dumps(part, default=str).encode())
-        fingerprint = self.record.data[name] = digest.hexdigest()
-        if len(set(processes.from_all(fingerprint))) > 1:
+        found = self.record.data[name] = fingerprint(parts)
+        if len(set(processes.from_all(found))) > 1:
             raise ValueError(f"The {name} is not the same on every node.")
-        if self._stored.data.get(name, fingerprint) != fingerprint:
-            allowed = may_change or self._typed.get("ignore_data_skip")
+        if self._stored.data.get(name, found) != found:
+            allowed = may_change or (name.endswith(" data") and self._typed.get("ignore_data_skip"))
             self._accept({name: f"the {name} has changed, in content or in order"}, refused=() if allowed else [name])
 
     def check_validation_data(self, parts: Iterable[object]) -> None:
@@ -234,6 +236,7 @@ class Run(ExitStack):
 
     def _refuse_ignored_arguments(self, made: TrainingArguments) -> None:
         typed, metric = self._typed, made.metric_for_best_model
+        refuse_unused("in --config-overrides. Use --bf16", dtype=(self.options["config_overrides"] or {}).get("dtype"))
         if typed.get("do_train") is False:
             raise ValueError(f"`{self.record.job}` always trains. Use `evaluate` or `predict` on a trained model.")
         if not made.push_to_hub:
@@ -267,18 +270,24 @@ class Run(ExitStack):
         changed |= settings.differences(final.arguments, record.arguments, ("per_device_eval_batch_size", "do_predict"))
         return bool(changed) or final.data != record.data
 
-    def train(self, trainer: ResumingTrainer) -> Results:
-        """Train to the end. A run that had reached it returns from the job here, unless it needs new scores."""
+    def train(self, trainer: ResumingTrainer, origin: str, **card: Any) -> Results:
+        """Train to the end. A run that had reached it returns from the job here, unless it needs new scores.
+
+        `origin` and `card` are what `model_card` says about the model.
+        """
+        self._card = {"model_id": str(self.folder), "origin": origin, **card}
+        output.check_saving(trainer, self._card)
         if self.finished_results is not None and not any(processes.from_all(self._asks_for_other_scores())):
             ignored = f" Not applied: {'; '.join(self._applied)}." if self._applied else ""
             logger.warning("The run in %s has finished. To train on, raise --max-steps.%s", self.folder, ignored)
             raise _AlreadyFinished(self.finished_results)
         if self.checkpoint and processes.rank() == 0:
             logger.warning("Resuming from %s%s", self.checkpoint, "".join(f"; {text}" for text in self._applied) + ".")
-        trainer.record = self.record
+        trainer.record, trainer.is_writer = self.record, self._is_writer
         for stock in (PrinterCallback, ProgressCallback):
             if trainer.pop_callback(stock):
-                trainer.add_callback(self.enter_context(closing(Progress())))
+                trainer.add_callback(self._resources.enter_context(closing(Progress())))
+        report_whole_job(trainer, self.options, self._resources)
         try:
             outcome = trainer.train(resume_from_checkpoint=self.checkpoint)
         except Interrupted as stop:
@@ -288,8 +297,8 @@ class Run(ExitStack):
             if self.arguments.save_only_model:  # Such a checkpoint cannot be resumed.
                 raise
             launcher = " with the same launcher" * (self.arguments.world_size > 1)
-            raise Interrupted(f"{stop} To go on{launcher}: {shlex.join(words)}", stop.signal_number) from None
-        self.staging = self.enter_context(processes.staging_in(self.folder, trainer.is_writer))
+            raise Interrupted(f"{stop} To go on{launcher}: {command_line(words)}", stop.signal_number) from None
+        self.staging = self._resources.enter_context(processes.staging_in(self.folder, trainer.is_writer))
         trainer.unshard()
         if self.finished_results is not None:
             return {name: self.finished_results[name] for name in ("steps", "train_loss", "train_seconds")}
@@ -300,14 +309,12 @@ class Run(ExitStack):
             "train_seconds": outcome.metrics["train_runtime"],
         }
 
-    def finish(
-        self, trainer: ResumingTrainer, results: Results, scores: Mapping[str, Any], origin: str, **card: Any
-    ) -> Results:
+    def finish(self, trainer: ResumingTrainer, results: Results, scores: Mapping[str, Any]) -> Results:
         """Save the model with its card, results and loss curve. Push last, so that a failed push loses nothing."""
-        if scores.get("loss") is not None and not np.isfinite(scores["loss"]):
+        if scores.get("loss") is not None and not math.isfinite(scores["loss"]):
             trainer.watch.fail("The validation loss is")
         with trainer.saving("the model"):
-            results = output.save(trainer, self.staging, {**scores, **results}, scores, origin, card)
+            results = output.save(trainer, self.staging, {**scores, **results}, scores, self._card)
         return self.pushed(results | {"output_dir": str(self.folder)})
 
     def pushed(self, results: Results) -> Results:
