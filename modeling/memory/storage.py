@@ -1,5 +1,6 @@
 """`mems` outside the process: in a safetensors file, in a pickle, and in an exported graph."""
 
+import shutil
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -20,8 +21,11 @@ def save_states(layers: Sequence[Tensor], mask: Tensor | None, path: str | PathL
     tensors = {f"states.{depth}": states.detach().transpose(0, 1) for depth, states in enumerate(layers)}
     tensors |= {} if mask is None else {"attention_mask": mask}
     copies = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    with TemporaryDirectory(dir=Path(path).parent) as folder:
+    path = Path(path).resolve()  # Write through a link.
+    with TemporaryDirectory(dir=path.parent) as folder:
         save_file(copies, Path(folder, "mems"), FILE_FORMAT)
+        if path.exists():
+            shutil.copymode(path, Path(folder, "mems"))
         Path(folder, "mems").replace(path)
 
 

@@ -60,7 +60,7 @@ class TransfoXLConfig(RecurrentConfig):
         word_dropout: In training, the chance that a word is dropped from the embedding for a whole batch.
         tgt_len: The segment length that the model was trained or is usually evaluated with, if known.
         evaluation: The options that `evaluate` uses by default, where they differ from training: `tgt_len`, `mem_len`,
-            `clamp_len`, `same_length`, `reset_documents`.
+            `clamp_len`, `same_length`, `reset_documents`, `spelled_out`.
         segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
         init: The distribution of new weights: `normal` or `uniform`.
         init_std: The standard deviation of the normal one.

@@ -69,7 +69,7 @@ def test_the_held_out_part_has_each_class_s_share_and_no_text_of_the_rest():
 
 def test_multi_label(tmp_path):
     file = written(tmp_path, lambda text: [word for word in ("miller", "sold", "coal") if word in text])
-    for steps, name in ((12, "early"), (140, "late")):
+    for steps, name in ((12, "early"), (200, "late")):
         report = train(
             "multi-label",
             file,
@@ -77,7 +77,7 @@ def test_multi_label(tmp_path):
             validation_file=copy_of(file),
             max_steps=steps,
             class_weights=True,
-            learning_rate=1e-2,
+            learning_rate=5e-3,
         )
         rows = xl.predict(tmp_path / name, file, all_scores=True)["predictions"]
         pair = [[[word in row[key] for word in row["scores"]] for row in rows] for key in ("label", "labels")]

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from transformers.generation.streamers import BaseStreamer
 
+from ..display import printable
 from ..modeling.heads.generation import continuation
 from ..reading.readers import read_plain_lines
 from ..runs.loading import load_tokenizer, load_trained
@@ -96,11 +97,11 @@ class _Streamer(BaseStreamer):
         self.pending += value.tolist()
         text = self._pending_text()
         if not text.endswith("\ufffd") or len(self.pending) >= STREAM_CONTEXT:  # Else a character lacks some bytes.
-            print(text, end="", file=sys.stderr, flush=True)
+            print(printable(text), end="", file=sys.stderr, flush=True)
             self.shown, self.pending = (self.shown + self.pending)[-STREAM_CONTEXT:], []
 
     def end(self) -> None:
-        print(self._pending_text(), file=sys.stderr)
+        print(printable(self._pending_text()), file=sys.stderr)
 
     def _pending_text(self) -> str:
         return continuation(self.tokenizer, self.shown + self.pending, len(self.shown))
@@ -128,6 +129,7 @@ def score_texts(
     *,
     text: list[str] | None = None,
     file: str | Path | None = None,
+    encoding: str | None = None,
     batch_size: int = 16,
     int8: bool = False,
 ) -> dict[str, Any]:
@@ -137,12 +139,14 @@ def score_texts(
         model: A model folder or Hub id.
         text: The texts to score.
         file: A file with one text on each line, in place of them.
+        encoding: The file's encoding, such as cp1252. By default UTF-8.
         batch_size: Texts at a time.
         int8: Multiply in 8-bit integers on the CPU: faster, and slightly less exact.
     """
     if (text is None) == (file is None):
         raise ValueError("Pass either --text or --file.")
-    texts = text or [row["text"] for row in read_plain_lines(Path(str(file)))]
+    refuse_unused("without --file", encoding=None if file else encoding)
+    texts = text or [row["text"] for row in read_plain_lines(Path(str(file)), encoding)]
     if not texts:
         raise ValueError(f"{file} is empty: it holds no text.")
     scores = score(load_trained(AutoModelForCausalLM, model, int8=int8), load_tokenizer(model), texts, batch_size)
