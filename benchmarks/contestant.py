@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 import warnings
+from contextlib import redirect_stdout
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,16 @@ import torch
 import transformers
 from measuring import PeakMemory, TokenClock
 from profiling import profile
+from runtimes import in_runtime
+
+RUNTIMES = ("onnxruntime", "openvino")
 
 
 class Contestant:
     def __init__(self, folder: Path, variant: str) -> None:
         self.work = torch.load(folder / "work.pt")
         library: Any = transformers
-        if variant not in ("peer", "compiled", "gpt2"):
+        if variant not in ("peer", "compiled", "gpt2", *RUNTIMES):
             import transformers_xl as library
         if variant == "gpt2":
             self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**self.work["gpt2"])).eval()
@@ -32,12 +36,22 @@ class Contestant:
             parameter.data = parameter.data.clone()
         if variant == "int8":
             self.model = library.quantize(self.model)
+        if self.work["setup"] == "lora":
+            import peft  # noqa: PLC0415
+
+            # Stock XLNet has no module for its attention's projections, so these are the ones that both can adapt.
+            peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["layer_1", "layer_2"]), self.model)
+        if self.work["setup"] == "checkpointing" and self.model.supports_gradient_checkpointing:
+            self.model.gradient_checkpointing_enable()
+        self.in_runtime = (
+            in_runtime(variant, self.model, self.work["batches"][0], folder) if variant in RUNTIMES else None
+        )
         if variant == "compiled":  # Layer by layer, which compiles once for all of them.
             base = self.model.transformer if hasattr(self.model, "transformer") else self.model
             for layer in base.layer if hasattr(base, "layer") else base.layers:
                 layer.compile()
         torch.set_grad_enabled(False)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], lr=1e-5, fused=True)
         self.mems: Any = self.work.get("mems")
         self.memory = PeakMemory()
 
@@ -45,6 +59,8 @@ class Contestant:
         """What must agree between implementations: the first batch's result, without dropout."""
         if self.work["kind"] == "generation":
             return self._generate(1).first_scores
+        if self.in_runtime:
+            return self.in_runtime()
         with torch.compiler.set_stance("force_eager" if self.work["kind"] == "training" else "default"):
             output = self.model.eval()(**self.work["batches"][0], mems=self.mems)
         return (output.loss if "labels" in self.work["batches"][0] else output[0]).float()
@@ -55,6 +71,9 @@ class Contestant:
             times = self._generate(self.work["new_tokens"] + 1).times
             return statistics.median(later - earlier for earlier, later in pairwise(times))
         training, started = self.work["kind"] == "training", time.perf_counter()
+        if self.in_runtime:
+            self.in_runtime()
+            return time.perf_counter() - started
         self.model.train(training)
         for batch in self.work["batches"]:
             with torch.set_grad_enabled(training):
@@ -82,16 +101,23 @@ class Contestant:
         """Of one batch, or of one generated token."""
         if self.work["kind"] != "generation":
             return profile(self.run, repeats=len(self.work["batches"]))
-        prompt = self.work["batches"][0]["input_ids"]
-        mems = self.model(**self.model.prepare_inputs_for_generation(prompt)).mems
+        from transformers_xl.modeling.fast.dispatch import generating  # noqa: PLC0415
 
-        def next_token() -> None:
+        prompt, mems = self.work["batches"][0]["input_ids"], None
+
+        def next_tokens() -> None:
             nonlocal mems
-            mems = self.model(**self.model.prepare_inputs_for_generation(prompt, mems=mems)).mems
-            mems = mems._for_the_same_model()  # As `generate` does.
+            for _ in range(5):
+                mems = self.model(**self.model.prepare_inputs_for_generation(prompt, mems=mems)).mems
 
-        next_token()  # The first step makes room in the memory.
-        return profile(next_token, repeats=1)
+        with generating(self.model):
+            next_tokens()
+            result = profile(next_tokens, repeats=5)
+        # A step reads each layer's weights, the output layer, and the keys, values and position keys of the memory.
+        weights = [p for name, p in self.model.named_parameters(remove_duplicate=False) if "word_emb" not in name]
+        read = sum(p.nbytes for p in weights if p.dim() > 1) + 3 * sum(states.nbytes for states in mems)
+        config = self.model.config  # The weights of the position keys are not read.
+        return result | {"bytes": read - 4 * config.n_layer * config.d_model * config.n_head * config.d_head}
 
 
 def main() -> None:
@@ -99,7 +125,10 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     folder, variant = Path(sys.argv[1]), sys.argv[2]
-    contestant = Contestant(folder, variant)
+    with redirect_stdout(sys.stderr):
+        contestant = Contestant(folder, variant)
+    if variant == "bfloat16":
+        torch.autocast("cpu", torch.bfloat16).__enter__()
     for word in map(str.strip, sys.stdin):
         if word == "output":
             torch.save(contestant.output(), folder / f"{variant}.pt")

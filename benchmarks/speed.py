@@ -23,9 +23,9 @@ import transformers_xl as xl
 from transformers_xl.modeling.fast.cpu_ops import linear
 
 TOLERANCE = 1e-4
-INEXACT = ("int8", "gpt2")
-RELEASE = "68f280e"
-OPPONENTS = ("release", "peer", "compiled")
+INEXACT = ("int8", "bfloat16", "gpt2")
+RELEASE = "095639d"
+OPPONENTS = ("release", "peer", "compiled", "no-kernels")
 
 
 def machine_rates() -> dict[str, float]:
@@ -44,7 +44,7 @@ def prepare(workload: Workload, layers: int, data: Data, folder: Path) -> None:
     torch.manual_seed(0)
     config = (xl.XLNetConfig if workload.is_xlnet else xl.TransfoXLConfig)(**workload.config, n_layer=layers)
     getattr(xl, workload.model_class)(config).save_pretrained(folder)
-    work = {name: getattr(workload, name) for name in ("model_class", "kind", "carries_memory", "new_tokens")}
+    work = {name: getattr(workload, name) for name in ("model_class", "kind", "carries_memory", "new_tokens", "setup")}
     sizes = {"n_embd": config.d_model, "n_head": config.n_head, "n_inner": config.d_inner, "n_layer": layers}
     work["gpt2"] = sizes | {"vocab_size": config.vocab_size}
     work["batches"] = batches = workload.batches(data)
@@ -65,7 +65,7 @@ def ask(process: Any, word: str) -> Any:
 
 def measure(workload: Workload, arguments: argparse.Namespace, release: str) -> dict[str, Any]:
     layers = arguments.layers or workload.layers
-    variants = ["ours", *arguments.against, *workload.also]
+    variants = ["ours", *arguments.against, *(name for name in workload.also if name in arguments.also)]
     with TemporaryDirectory() as name, ExitStack() as stack:
         folder, processes = Path(name), {}
         prepare(workload, layers, Data(arguments.mrpc_dir, arguments.tokenizer), folder)
@@ -74,6 +74,7 @@ def measure(workload: Workload, arguments: argparse.Namespace, release: str) -> 
             python = arguments.transformers4_python if is_old else sys.executable
             command = [python, str(Path(__file__).with_name("contestant.py")), name, variant]
             environment = os.environ | ({"PYTHONPATH": release} if variant == "release" else {})
+            environment |= {"TRANSFORMERS_XL_NATIVE": "0"} if variant == "no-kernels" else {}
             processes[variant] = stack.enter_context(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
             )
@@ -111,6 +112,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--layers", type=int, help="the same depth for every workload")
     parser.add_argument("--against", nargs="+", choices=OPPONENTS, default=OPPONENTS)
+    has_bfloat16 = any(on for name, on in torch.cpu.get_capabilities().items() if "bf16" in name)
+    variants = ["int8", "gpt2", "onnxruntime", "openvino", *["bfloat16"] * has_bfloat16]
+    parser.add_argument("--also", nargs="*", default=variants, help="the further variants to run")
     parser.add_argument("--release", default=RELEASE, help="the commit of this package to compare with")
     arguments = parser.parse_args()
     results = {}

@@ -10,7 +10,16 @@ from workloads import WORKLOADS
 
 def report(results: dict[str, Any]) -> str:
     rates = {unit: max(result["rates"][unit] for result in results.values()) for unit in ("operations", "bytes")}
-    speed = ["Work", "Layers", "Ours, ms", "Peer, ms", "Ratio", "Against compiled", "Against the release"]
+    speed = [
+        "Work",
+        "Layers",
+        "Ours, ms",
+        "Peer, ms",
+        "Ratio",
+        "Against compiled",
+        "Against the release",
+        "Without kernels, against the release",
+    ]
     limits = ["Work", "Bound by", "Share of rate", *PARTS]
     memory = ["Work", "Ours, MiB", "Peer, MiB", "Release, MiB", "Largest difference"]
     others = ["Work", "Variant", "ms", "Against ours in float32", "Against the peer", "Against the release"]
@@ -35,12 +44,23 @@ def _time(result: dict[str, Any], variant: str) -> str:
 
 def _ratio(result: dict[str, Any], slower: str, faster: str) -> str:
     times = result["times"]
-    return f"{statistics.median(times[slower]) / statistics.median(times[faster]):.2f}x" if slower in times else ""
+    return (
+        f"{statistics.median(times[slower]) / statistics.median(times[faster]):.2f}x"
+        if {slower, faster} <= times.keys()
+        else ""
+    )
 
 
 def _speed(name: str, result: dict[str, Any]) -> list[object]:
     ratios = (_ratio(result, other, "ours") for other in ("peer", "compiled", "release"))
-    return [WORKLOADS[name].title, result["layers"], _time(result, "ours"), _time(result, "peer"), *ratios]
+    return [
+        WORKLOADS[name].title,
+        result["layers"],
+        _time(result, "ours"),
+        _time(result, "peer"),
+        *ratios,
+        _ratio(result, "release", "no-kernels"),
+    ]
 
 
 def _limits(name: str, result: dict[str, Any], rates: dict[str, float]) -> list[object]:
@@ -64,4 +84,5 @@ def _others(name: str, result: dict[str, Any]) -> list[list[object]]:
             *(_ratio(result, other, variant) for other in ("ours", "peer", "release")),
         ]
         for variant in WORKLOADS[name].also
+        if variant in result["times"]
     ]

@@ -34,8 +34,10 @@ class Workload:
     layers: int
     carries_memory: bool = False
     also: tuple[str, ...] = ()
-    """More variants: `int8`, or a stock `gpt2` of the same size."""
-    new_tokens: int = 5
+    """More variants: `int8`, `bfloat16`, stock XLNet in another runtime, or a stock `gpt2` of the same size."""
+    new_tokens: int = 10
+    setup: str | None = None
+    """`lora` or `checkpointing`."""
 
     @property
     def is_xlnet(self) -> bool:
@@ -81,6 +83,7 @@ _SMALL = {"vocab_size": 32_000, "d_model": 256, "n_head": 4, "d_inner": 1024, "m
 _SMALL_TRANSFO_XL = _SMALL | {"d_embed": 256, "d_head": 64, "cutoffs": [1000], "div_val": 1}
 _small = partial(Workload, kind="generation", batches=lambda _: pairs(1, 256), layers=6, also=("gpt2",), new_tokens=30)
 INT8 = ("int8",)
+ENCODER_VARIANTS = ("int8", "bfloat16", "onnxruntime", "openvino")
 WORKLOADS = {
     "xl-eval": _transfo_xl(
         "Transformer-XL large, evaluation, segment 128, memory 1600",
@@ -102,13 +105,17 @@ WORKLOADS = {
     "xl-small": _small(
         "Transformer-XL 6 x 256, generation, per token", model_class="TransfoXLLMHeadModel", config=_SMALL_TRANSFO_XL
     ),
-    "8x128": _encoder("XLNet-base inference, 8 x 128", "inference", lambda _: pairs(8, 128)),
-    "2x512": _encoder("XLNet-base inference, 2 x 512", "inference", lambda _: pairs(2, 512), also=INT8),
+    "8x128": _encoder("XLNet-base inference, 8 x 128", "inference", lambda _: pairs(8, 128), also=ENCODER_VARIANTS),
+    "2x512": _encoder("XLNet-base inference, 2 x 512", "inference", lambda _: pairs(2, 512), also=ENCODER_VARIANTS),
     "mrpc": _classifier(
         "XLNet-base classification, MRPC batch of 32", "inference", lambda data: mrpc(data, 2, False), also=INT8
     ),
     "mrpc-train": _classifier(
         "XLNet-base fine-tuning step, MRPC batch of 32", "training", lambda data: mrpc(data, 1, True)
+    ),
+    "mrpc-lora": _classifier("The same with LoRA", "training", lambda data: mrpc(data, 1, True), setup="lora"),
+    "mrpc-checkpointing": _classifier(
+        "The same with gradient checkpointing", "training", lambda data: mrpc(data, 1, True), setup="checkpointing"
     ),
     "2x512-train": _classifier("XLNet-base fine-tuning step, 2 x 512", "training", lambda _: pairs(2, 512, True)),
     "pretrain": _xlnet_lm(

@@ -42,6 +42,11 @@ def blocked_attention(
     queries: Tensor, keys: Tensor, values: Tensor, position_keys: Tensor, biases: Biases, mask: Mask, dropout: float
 ) -> tuple[Tensor, None]:
     """What `naive_attention` computes, without the weights."""
+    keys, values, position_keys = (
+        keys.to(queries),
+        values.to(queries),
+        position_keys.to(queries),
+    )  # From a 16-bit cache.
     if is_tracing():  # A loop over blocks would fix the length in the graph.
         block = _expand(mask, slice(0, mask.query_len), queries.dtype)
         result = _attend(queries, keys, values, position_keys, biases, mask, block, dropout)

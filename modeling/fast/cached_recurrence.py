@@ -22,10 +22,15 @@ class CachedLayerMemory(LayerMemory):
     """Projects only those states of the memory that its cache lacks. Those are always the first ones."""
 
     def __init__(
-        self, states: Tensor, position_keys: Callable[[Any, Tensor], Tensor], cache: LayerCache | None, depth: int
+        self,
+        states: Tensor,
+        position_keys: Callable[[Any, Tensor], Tensor],
+        cache: LayerCache | None,
+        depth: int,
+        dtype: torch.dtype | None,
     ) -> None:
         super().__init__(states, position_keys)
-        self.cache, self.depth = cache, depth
+        self.cache, self.depth, self.dtype = cache, depth, dtype
 
     def _after_memory(self, attention: Any, segment: Tensor, keys: Tensor, values: Tensor) -> tuple[Any, ...]:
         cache, new_len = self.cache, keys.shape[2]
@@ -38,7 +43,7 @@ class CachedLayerMemory(LayerMemory):
                 past = self._project_memory(attention, states[:, :missing])
             if cache is not None:
                 past = [torch.cat(pair, dim=2) for pair in zip(past, cache.parts()[1:], strict=True)]
-            cache = LayerCache.copy_of([states, *past], new_len, self.depth)
+            cache = LayerCache.copy_of([states, *(part.to(dtype=self.dtype) for part in past)], new_len, self.depth)
         cache.buffer.write(cache.stop - new_len, [self.padded(segment), keys, values])
         return cache, *cache.parts()[1:]
 
@@ -69,13 +74,15 @@ class CachedRecurrence:
         else:
             self.position_keys = shared_position_keys(model, encoding, fingerprint)
         self.kept: list[LayerCache] = []
+        self.dtype: torch.dtype | None = None
+        """Of the cached keys, values and position keys, if it is not that of the projections."""
         self._positions: Tensor | None = None
 
     @property
     def memories(self) -> list[CachedLayerMemory]:
         caches = [None] * len(self.plain.memories) if self.cache is None else self.cache.layers
         return [
-            CachedLayerMemory(states, partial(self.position_keys_of, depth), cache, depth)
+            CachedLayerMemory(states, partial(self.position_keys_of, depth), cache, depth, self.dtype)
             for depth, (states, cache) in enumerate(zip(self.plain.memories, caches, strict=True))
         ]
 
@@ -85,7 +92,7 @@ class CachedRecurrence:
         if depth not in by_depth:
             if self._positions is None:
                 self._positions = encode_distances(distance_range, like, clamp_len, bi_data)
-            by_depth[depth] = project_positions(self._positions, attention, like).contiguous()
+            by_depth[depth] = project_positions(self._positions, attention, like).to(dtype=self.dtype).contiguous()
         return by_depth[depth]
 
     def position_keys_of(self, depth: int, attention: Any, like: Tensor) -> Tensor:

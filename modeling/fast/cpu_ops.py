@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..checks import is_tracing
+from .extensions import Extensions
 from .layer_kinds import is_bare
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -32,8 +33,11 @@ def linear_in_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) ->
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through the faster matrix library."""
-    suits_onednn = ONEDNN_FORWARD and _is_large_float32_matmul(inputs, weight) and torch.backends.mkldnn.enabled
-    if not (suits_onednn and inputs.numel()):  # oneDNN refuses an empty matrix.
+    if not (_is_large_float32_matmul(inputs, weight) and inputs.numel()):  # oneDNN refuses an empty matrix.
+        return F.linear(inputs, weight, bias)
+    if not torch.is_grad_enabled() and (outputs := Extensions.few_rows_linear(inputs, weight, bias)) is not None:
+        return cast(Tensor, outputs)
+    if not (ONEDNN_FORWARD and torch.backends.mkldnn.enabled):
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
         return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))
@@ -42,6 +46,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def drop(inputs: Tensor, probability: float) -> Tensor:
     """Dropout. A CPU spends most of `F.dropout` drawing one number per element, so this cuts each draw in four."""
+    if probability and (outputs := Extensions.activate_and_drop(inputs, probability)) is not None:
+        return cast(Tensor, outputs)
     dropped = round(probability * DROPOUT_LEVELS)
     if is_tracing() or not 0 < dropped < DROPOUT_LEVELS or not _is_plain_cpu_tensor(inputs):
         return F.dropout(inputs, probability) if probability else inputs

@@ -33,8 +33,7 @@ class GraphedSteps:
             self._allocate(inputs, caches, position_keys)
         self.inputs.streams.copy_(inputs.streams)
         self.inputs.slot.fill_(stop)
-        self.inputs.visible.zero_()[..., start : stop + 1] = inputs.visible
-        self.inputs.columns[..., start : stop + 1] = inputs.columns
+        self.inputs.columns.fill_(-1)[..., start : stop + 1] = inputs.columns
         if not is_captured:
             self._run()  # The libraries must start outside the graph. Running a step twice changes nothing.
             self.replay = record_graph(self._run, inputs.streams.device)
@@ -58,8 +57,8 @@ class GraphedSteps:
                 part.zero_()  # A weight of zero would not hide a NaN in a spare slot.
             buffer.write(0, cache.parts())
             self.buffers.append(buffer)
-        by_slot = (part.new_zeros(*part.shape[:-1], capacity) for part in (inputs.visible, inputs.columns))
-        self.inputs = type(inputs)(inputs.streams.clone(), inputs.slot.clone(), *by_slot)
+        columns = inputs.columns.new_empty(*inputs.columns.shape[:-1], capacity)
+        self.inputs = type(inputs)(inputs.streams.clone(), inputs.slot.clone(), columns)
 
     def _run(self) -> None:
         self.output = self.decode_step(self.inputs, [buffer.parts for buffer in self.buffers], self.position_keys)

@@ -4,10 +4,17 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 
+def _never(*arguments: object) -> None:
+    return None
+
+
 class Extensions:
-    """Without these, calls go through the layers and the blocked attention."""
+    """Without these, calls go through the layers and PyTorch's operations."""
 
     decoder: ClassVar[Callable[..., Any] | None] = None
     """Builds a `Decoder` from a model's layers."""
+    # Each of the following returns None for an input that does not suit it.
     attention_kernels: ClassVar[list[Callable[..., Any]]] = []
-    """Each takes the arguments of `naive_attention`, and returns None for an input that does not suit it."""
+    few_rows_linear: ClassVar[Callable[..., Any]] = _never
+    activate_and_drop: ClassVar[Callable[..., Any]] = _never
+    kv_cache_dtype: ClassVar[Callable[..., Any]] = _never

@@ -22,9 +22,9 @@ class FastDropout(nn.Dropout):
         return drop(input, self.p) if self.training else input
 
 
-def with_fast_ops(module: AnyModule, inputs: Tensor) -> AnyModule:
+def with_fast_ops(module: AnyModule, inputs: Tensor, always: bool = False) -> AnyModule:
     """A stand-in to call in place of `module`, or the module itself where there is nothing to gain."""
-    if is_tracing() or not inputs.is_cpu or not (module.training or ONEDNN_FORWARD):
+    if is_tracing() or not inputs.is_cpu or not (module.training or ONEDNN_FORWARD or always):
         return module
     stand_in: AnyModule = _stand_in(module)
     return stand_in

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import HostCopy
+from .fast_modules import with_fast_ops
 from .layer_memory import attention_of, project
 
 
@@ -19,7 +20,7 @@ def fingerprint_of(layers: Iterable[nn.Module], like: Tensor) -> HostCopy:
     # The input has no pattern and no small entry, so that every weight shows in the output.
     wave = torch.arange(1, like.shape[2] + 1, device=like.device, dtype=torch.float32).square().sin()
     probe = (wave + wave.sign() / 2).to(like.dtype).view(1, 1, -1)
-    attentions = map(attention_of, layers)
+    attentions = [with_fast_ops(attention_of(layer), probe) for layer in layers]
     outputs = [part for each in attentions for names in ("kv", "r") for part in project(each, probe, names)]
     return HostCopy(torch.cat(outputs, dim=-1).flatten())
 

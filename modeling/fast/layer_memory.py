@@ -18,12 +18,12 @@ def attention_of(layer: Any) -> Any:
 
 
 def project(attention: Any, states: Tensor, names: str) -> Sequence[Tensor]:
-    """Apply the projections "qkv", "q", "kv" or "r" of either model's attention to [B, T, C]. Each is [B, T, H * D]."""
+    """Apply the projections "qkv", "q", "kv", "r" or "o" of either model's attention to [B, T, C]."""
     fused = attention._modules.get("qkv_net")
     if fused is None:
         return [attention.projection(name, states) for name in names]
-    if names == "r":
-        return [attention.r_net(states)]
+    if names in ("r", "o"):
+        return [(attention.r_net if names == "r" else attention.o_net)(states)]
     first, states = "qkv".index(names), attention.layer_norm(states) if attention.pre_lnorm else states
     if len(names) < 3 and type(fused) in (nn.Linear, FastLinear) and fused.bias is None and is_bare(fused):
         width = fused.out_features // 3

@@ -18,7 +18,7 @@ from .fast_modules import with_fast_ops
 from .fingerprint import fingerprint_of
 from .generation_state import Generation
 from .layer_kinds import LayerKind
-from .layer_memory import LayerMemory, project_positions
+from .layer_memory import LayerMemory, attention_of, project_positions
 from .merged_projections import may_merge_layers, merged_position_keys, merged_qkv_weights, share_stacked_biases
 from .packing import Packing, rows_worth_skipping
 
@@ -47,8 +47,7 @@ class FastPath:
     ) -> None:
         content, self.query = streams[0], streams[1] if len(streams) > 1 else None
         self.model, self.kind, self.streams, self.generation = model, kind, streams, generation
-        self.layers = [with_fast_ops(layer, content) for layer in layers]
-        self.dropout = with_fast_ops(dropout, content)
+        self.layers, self.dropout = list(layers), with_fast_ops(dropout, content)
         self.pooled = None if pooled is None or self.query is not None else HostCopy(pooled)
 
         is_inference = not (torch.is_grad_enabled() or model.training or dropout.training)
@@ -77,6 +76,9 @@ class FastPath:
         if self.keeps_position_keys:
             cache = None if memory is None else memory._valid_kv_cache(self.edit_checks)
             cached = CachedRecurrence(self.model, recurrence, bi_data, cache, self.fingerprint, self.generation)
+            cached.dtype = (
+                Extensions.kv_cache_dtype(attention_of(self.layers[0])) if self.kind == LayerKind.BARE else None
+            )
         if cached is not None and self.uses_kv_cache:
             output = self._decode(cached, last_argument)
             if output is None:
@@ -99,8 +101,8 @@ class FastPath:
         if packing is not None:
             streams[0] = packing.pack(content)
 
-        for depth, (layer, memory) in enumerate(zip(self.layers, memories, strict=True)):
-            segment, memory.packing = streams[0], packing
+        for depth, (own_layer, memory) in enumerate(zip(self.layers, memories, strict=True)):
+            layer, segment, memory.packing = with_fast_ops(own_layer, content), streams[0], packing
             memory.updates_few_positions = depth == len(memories) - 1 and not (pooled is None and self.query is None)
             if not memory.updates_few_positions:
                 layer_attend = attend if packing is None else packing.around(attend)
@@ -150,9 +152,7 @@ class FastPath:
         decoder = None if generation is None else generation.decoder
         if decoder is None:
             shared_biases = None if isinstance(last_argument, Mask) else last_argument
-            decoder = Extensions.decoder(
-                self.layers, shared_biases, generation is not None and generation.wants_cuda_graph
-            )
+            decoder = Extensions.decoder(self.layers, shared_biases, generation)
         if generation is not None:
             generation.decoder = decoder
         streams = self.streams[0] if query is None else torch.cat(self.streams, dim=1)

@@ -11,6 +11,7 @@ from torch import nn
 import transformers_xl as xl
 from transformers_xl import quantize
 from transformers_xl.inference.int8_linear import WEIGHT_LIMIT, Int8Linear
+from transformers_xl.native import library
 
 MODELS = {
     "transfo-xl": lambda: tiny(xl.TransfoXLLMHeadModel, zero_init_mems=False, same_length=False),
@@ -23,12 +24,10 @@ def near(actual, expected, share=0.05):
     assert (actual - expected).norm() < share * (expected - expected.mean()).norm()
 
 
-@pytest.fixture(params=[name for name in ("x86", "qnnpack") if name in torch.backends.quantized.supported_engines])
-def engine(request):
-    """qnnpack is the engine of Arm processors."""
-    previous, torch.backends.quantized.engine = torch.backends.quantized.engine, request.param
-    yield
-    torch.backends.quantized.engine = previous
+@pytest.fixture(params=["kernel", "pytorch"])
+def engine(request, monkeypatch):
+    if request.param == "pytorch":
+        monkeypatch.setattr(library, "load", lambda: None)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 70])

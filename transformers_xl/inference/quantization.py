@@ -3,7 +3,6 @@
 import copy
 from typing import NoReturn, TypeVar
 
-import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -24,8 +23,6 @@ def quantize(model: Model) -> Model:
     Args:
         model: Any model made of `nn.Linear`, with its weights on the CPU.
     """
-    if not hasattr(torch.ops.quantized, "linear_dynamic") or torch.backends.quantized.engine == "none":
-        raise RuntimeError("This build of PyTorch has no int8 engine: see `torch.backends.quantized.engine`.")
     for name, parameter in model.named_parameters():
         if not parameter.is_cpu:
             raise ValueError(f"int8 is for the CPU, but {name} is on {parameter.device}. Load the model on the CPU.")

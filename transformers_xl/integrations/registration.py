@@ -9,7 +9,6 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from ..hub.cards import push_card_if_missing
 from ..modeling.checks import is_tracing
-from ..modeling.fast.decoder import Decoder
 from ..modeling.fast.extensions import Extensions
 from ..modeling.fast.triton_attention import triton_attention_if_faster
 from ..modeling.pretrained import RecurrentPreTrainedModel
@@ -21,6 +20,10 @@ from ..modeling.xlnet.config import XLNetConfig
 from ..modeling.xlnet.lm_head import XLNetLMHeadModel
 from ..modeling.xlnet.model import XLNetModel
 from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
+from ..native.attention import native_attention
+from ..native.decoder import NativeDecoder, kv_cache_dtype
+from ..native.elementwise import activate_and_drop
+from ..native.linear import few_rows_linear
 from ..tokenization.tokenization_transfo_xl import TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .adapters import register_with_peft
@@ -98,11 +101,17 @@ def register() -> None:
                 set_auto_class(auto_class, config, model)
     convert_projections_on_loading()
     RecurrentPreTrainedModel.before_push = push_card_if_missing
-    Extensions.decoder, Extensions.attention_kernels = Decoder, [triton_attention_if_faster]
+    _attach_extensions()
     accept_earlier_optimizer_states()
     register_pipelines()
     register_with_peft()
     check_every_trainer()
+
+
+def _attach_extensions() -> None:
+    Extensions.decoder, Extensions.kv_cache_dtype = NativeDecoder, kv_cache_dtype
+    Extensions.attention_kernels = [native_attention, triton_attention_if_faster]
+    Extensions.few_rows_linear, Extensions.activate_and_drop = few_rows_linear, activate_and_drop
 
 
 def restore_stock_xlnet() -> None:
