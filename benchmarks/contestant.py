@@ -51,7 +51,7 @@ class Contestant:
             for layer in base.layer if hasattr(base, "layer") else base.layers:
                 layer.compile()
         torch.set_grad_enabled(False)
-        self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], lr=1e-5, fused=True)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
         self.mems: Any = self.work.get("mems")
         self.memory = PeakMemory()
 

@@ -21,9 +21,24 @@ LARGE_WEIGHT = 2**17
 DROPOUT_LEVELS = 2**16
 
 
+class FastLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class FastDropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return drop(input, self.p) if self.training else input
+
+
 def linear_in_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
     """Cut a layer's outputs into parts of the given sizes, and compute each part from its own inputs."""
-    if type(layer) is not nn.Linear or layer.bias is None or not is_bare(layer):
+    if (
+        not isinstance(layer, nn.Linear)
+        or type(layer) not in (nn.Linear, FastLinear)
+        or layer.bias is None
+        or not is_bare(layer)
+    ):
         return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
     if torch.is_grad_enabled() and all(_is_large_float32_matmul(rows, layer.weight) for rows in inputs):
         return list(_LinearParts.apply(sizes, layer.weight, layer.bias, *inputs))
@@ -46,7 +61,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def drop(inputs: Tensor, probability: float) -> Tensor:
     """Dropout. A CPU spends most of `F.dropout` drawing one number per element, so this cuts each draw in four."""
-    if probability and (outputs := Extensions.activate_and_drop(inputs, probability)) is not None:
+    if probability and (outputs := Extensions.dropout(inputs, probability)) is not None:
         return cast(Tensor, outputs)
     dropped = round(probability * DROPOUT_LEVELS)
     if is_tracing() or not 0 < dropped < DROPOUT_LEVELS or not _is_plain_cpu_tensor(inputs):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..checks import is_tracing
 from ..memory import Memory
@@ -41,11 +42,22 @@ def choose_fast_path(
         return None
     if memory is not None and any(states.requires_grad for states in memory._states):
         return None
-    if (kind := kind_of([*layers, dropout])) == LayerKind.CUSTOM:
+    generation = current_generation(model)
+    if (kind := _kind_in(generation, [*layers, dropout])) == LayerKind.CUSTOM:
         return None
     reader, pooled = _POOLED.get() or (None, None)
     pooled = pooled if reader is model else None
-    return FastPath(model, layers, dropout, kind, streams, memory, mem_len != 0, current_generation(model), pooled)
+    return FastPath(model, layers, dropout, kind, streams, memory, mem_len != 0, generation, pooled)
+
+
+def _kind_in(generation: Generation | None, modules: list[nn.Module]) -> LayerKind:
+    """Looking at every module takes a tenth of a small model's step. So `generate` repeats it only after a new hook."""
+    if generation is not None and generation.bare_at_hook_count == RemovableHandle.next_id:
+        return LayerKind.BARE
+    kind = kind_of(modules)
+    if generation is not None and kind == LayerKind.BARE:
+        generation.bare_at_hook_count = RemovableHandle.next_id
+    return kind
 
 
 def with_kv_cache_in_generate(model: Any, recurrence: Recurrence, bi_data: bool = False) -> Any:

@@ -16,5 +16,6 @@ class Extensions:
     # Each of the following returns None for an input that does not suit it.
     attention_kernels: ClassVar[list[Callable[..., Any]]] = []
     few_rows_linear: ClassVar[Callable[..., Any]] = _never
-    activate_and_drop: ClassVar[Callable[..., Any]] = _never
+    dropout: ClassVar[Callable[..., Any]] = _never
+    activate_in_place: ClassVar[Callable[..., Any]] = _never
     kv_cache_dtype: ClassVar[Callable[..., Any]] = _never

@@ -1,30 +1,26 @@
-"""Stand-ins for modules, which share their parameters and compute the same with the operations of `cpu_ops.py`."""
+"""Stand-ins for modules, which share their parameters and compute the same with faster operations on a CPU."""
 
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..checks import is_tracing
-from .cpu_ops import ONEDNN_FORWARD, drop, linear
+from .cpu_ops import ONEDNN_FORWARD, FastDropout, FastLinear, linear
+from .extensions import Extensions
 from .layer_kinds import is_bare
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
+LARGE_INPUT = 2**15
+"""With fewer numbers than this, an activation in place saves less time than the stand-ins take to build."""
+_LINEAR_AND_ACTIVATION = (("layer_1", "activation_function"), ("0", "1"))
+"""Their names in the feed-forward networks of XLNet and of Transformer-XL."""
 
 
-class FastLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
-
-
-class FastDropout(nn.Dropout):
-    def forward(self, input: Tensor) -> Tensor:
-        return drop(input, self.p) if self.training else input
-
-
-def with_fast_ops(module: AnyModule, inputs: Tensor, always: bool = False) -> AnyModule:
+def with_fast_ops(module: AnyModule, inputs: Tensor) -> AnyModule:
     """A stand-in to call in place of `module`, or the module itself where there is nothing to gain."""
-    if is_tracing() or not inputs.is_cpu or not (module.training or ONEDNN_FORWARD or always):
+    if is_tracing() or not inputs.is_cpu or not (module.training or ONEDNN_FORWARD or inputs.numel() >= LARGE_INPUT):
         return module
     stand_in: AnyModule = _stand_in(module)
     return stand_in
@@ -35,9 +31,24 @@ def _stand_in(module: Any) -> Any:
         return module
     classes: dict[type, type] = {nn.Linear: FastLinear, nn.Dropout: FastDropout}
     copy: Any = object.__new__(classes.get(type(module), type(module)))
-    vars(copy).update(vars(module), _modules={name: _stand_in(child) for name, child in module._modules.items()})
+    children = {name: _stand_in(child) for name, child in module._modules.items()}
+    vars(copy).update(vars(module), _modules=children)
+    for first, second in () if torch.is_grad_enabled() else _LINEAR_AND_ACTIVATION:
+        # Nobody else holds the output of a linear layer without hooks.
+        if (
+            second in children
+            and hasattr(children.get(first), "in_features")
+            and is_bare(children[first])
+            and is_bare(children[second])
+        ):
+            children[second] = partial(_activate, children[second])
     if ONEDNN_FORWARD and "seg_embed" in module._parameters:  # XLNet's attention also accepts callable projections.
         for name in module._parameters.keys() & "qkvro":
             matrix = module._parameters[name].flatten(1)
             vars(copy)[name] = partial(linear, weight=matrix if name == "o" else matrix.t())
     return copy
+
+
+def _activate(activation: nn.Module, inputs: Tensor) -> Any:
+    outputs = Extensions.activate_in_place(activation, inputs)
+    return activation(inputs) if outputs is None else outputs

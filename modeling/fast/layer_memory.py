@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.relative import split_heads
-from .cpu_ops import linear
-from .fast_modules import FastLinear
+from .cpu_ops import FastLinear, linear
 from .layer_kinds import is_bare
 from .packing import Packing
 

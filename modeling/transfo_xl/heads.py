@@ -131,7 +131,7 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
             costly = self.config.cutoffs and (self.training or size > LARGE_VOCABULARY)
             output_logits = targets is None or not costly
         scored = keep_positions(hidden, logits_to_keep) if output_logits else None
-        losses, logits = with_fast_ops(self.crit, hidden, True)(hidden, targets=targets, scored=scored, both=True)
+        losses, logits = with_fast_ops(self.crit, hidden)(hidden, targets=targets, scored=scored, both=True)
         if targets is None:
             return LanguageModelOutput(logits=logits, **passed_on(base))
         loss = mean_loss(losses, targets.tensor, num_items_in_batch)

@@ -106,7 +106,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
             leaks = self._leaks(input_ids, predicted.tensor, is_token, perm_mask, positions, input_q is not None)
         base = self.transformer(*text, *switches, return_dict=True, **targets, **options, **recurrence)
         hidden = keep_positions(base.last_hidden_state, logits_to_keep)
-        logits = with_fast_ops(self.lm_loss, hidden, True)(hidden)
+        logits = with_fast_ops(self.lm_loss, hidden)(hidden)
         if predicted is None:
             has_no_order = self.config.attn_type == "bi" and perm_mask is None and target_positions is None
             if self.training and has_no_order and logits.requires_grad and not is_tracing():

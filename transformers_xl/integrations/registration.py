@@ -22,7 +22,7 @@ from ..modeling.xlnet.model import XLNetModel
 from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
 from ..native.attention import native_attention
 from ..native.decoder import NativeDecoder, kv_cache_dtype
-from ..native.elementwise import activate_and_drop
+from ..native.elementwise import activate_in_place, native_dropout
 from ..native.linear import few_rows_linear
 from ..tokenization.tokenization_transfo_xl import TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
@@ -111,7 +111,8 @@ def register() -> None:
 def _attach_extensions() -> None:
     Extensions.decoder, Extensions.kv_cache_dtype = NativeDecoder, kv_cache_dtype
     Extensions.attention_kernels = [native_attention, triton_attention_if_faster]
-    Extensions.few_rows_linear, Extensions.activate_and_drop = few_rows_linear, activate_and_drop
+    Extensions.few_rows_linear, Extensions.dropout = few_rows_linear, native_dropout
+    Extensions.activate_in_place = activate_in_place
 
 
 def restore_stock_xlnet() -> None:

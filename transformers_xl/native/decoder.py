@@ -13,8 +13,8 @@ from ..modeling.attention.relative import Biases
 from ..modeling.fast.decoder import Decoder, DecoderLayer, slot_columns
 from ..modeling.fast.kv_cache import LayerCache
 from . import library
-from .elementwise import activation_name
-from .library import ACTIVATIONS, DTYPES, address, can_read
+from .elementwise import activation_number
+from .library import DTYPES, address, can_read
 from .linear import Weights
 
 MAX_ROWS = 64
@@ -100,7 +100,7 @@ class NativeDecoder(Decoder):
             raise _NotCoveredError
         matrices, function = (
             [*projections, output, _weights_of(widen), _weights_of(narrow)],
-            activation_name(activation),
+            activation_number(activation),
         )
         if layer is self.layers[0]:
             self.inner_width, self.model_width = matrices[4].weight.shape
@@ -114,7 +114,7 @@ class NativeDecoder(Decoder):
             self._norm(feed_forward.layer_norm),
             self._floats(layer.biases.content, self.heads, self.head_width),
             self._floats(layer.biases.position, self.heads, self.head_width),
-            ACTIVATIONS[function],
+            function,
             layer.pre_norm,
         )
 

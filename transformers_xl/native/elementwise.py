@@ -1,29 +1,29 @@
-"""Dropout, alone or fused with an activation. It stores no mask: the backward pass repeats the draws from the seed."""
+"""Dropout that stores no mask, because the backward pass repeats its draws. And activations that work in place."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation
 
 from . import library
 from .library import ACTIVATIONS, address, can_read
 
-_IN_PYTORCH: dict[str | None, Any] = {
-    None: lambda inputs: inputs,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda inputs: F.gelu(inputs, approximate="tanh"),
-}
 
-
-def activation_name(module: nn.Module) -> str | None:
-    """The key in `ACTIVATIONS` of the function that this module computes, if there is one."""
+def activation_number(module: nn.Module) -> int | None:
+    """The kernels' number for the function that this module computes, if they have it."""
     if type(module) is nn.GELU:
-        return "gelu" if module.approximate == "none" else "gelu_tanh"
+        return ACTIVATIONS["gelu" if module.approximate == "none" else "gelu_tanh"]
     names = {nn.ReLU: "relu", GELUActivation: "gelu", GELUTanh: "gelu_tanh", NewGELUActivation: "gelu_tanh"}
-    return names.get(type(module))
+    return ACTIVATIONS.get(names.get(type(module), ""))
+
+
+def activate_in_place(activation: nn.Module, inputs: Tensor) -> Tensor | None:
+    number = activation_number(activation)
+    if number is None or inputs.requires_grad or not (_is_covered(inputs) and inputs.is_contiguous()):
+        return None
+    library.call("activate", library.ActivationArguments(inputs.data_ptr(), inputs.numel(), number))
+    return inputs
 
 
 def draw_dropout(probability: float) -> Any:
@@ -33,46 +33,29 @@ def draw_dropout(probability: float) -> Any:
 
 def dropout_factors(shape: torch.Size, dropout: Any) -> Tensor:
     """What these draws multiply a tensor of `shape` with."""
-    return _run(torch.ones(shape, dtype=torch.float32, device="cpu"), None, None, dropout)
+    factors: Tensor = _Dropout.apply(torch.ones(shape, dtype=torch.float32, device="cpu"), dropout)
+    return factors
 
 
-def activate_and_drop(inputs: Tensor, probability: float, activation: nn.Module | None = None) -> Tensor | None:
-    name = None if activation is None else activation_name(activation)
-    is_covered = inputs.dtype == torch.float32 and inputs.dim() and inputs.numel() and probability < 1
-    if not (is_covered and can_read(inputs)) or (activation is not None and name is None):
-        return None
-    result: Tensor = _ActivateAndDrop.apply(inputs.contiguous(), name, draw_dropout(probability))
-    return result
+def native_dropout(inputs: Tensor, probability: float) -> Tensor | None:
+    return _Dropout.apply(inputs, draw_dropout(probability)) if probability < 1 and _is_covered(inputs) else None
 
 
-def _run(inputs: Tensor, output_gradient: Tensor | None, activation: str | None, dropout: Any) -> Tensor:
-    result, width = torch.empty_like(inputs), inputs.shape[-1]
-    tensors = [address(tensor, torch.float32, *inputs.shape) for tensor in (inputs, output_gradient, result)]
-    function = activation is not None, ACTIVATIONS[activation or "relu"]
-    library.call(
-        "elementwise", library.ElementwiseArguments(*tensors, inputs.numel() // width, width, *function, dropout)
-    )
-    return result
+def _is_covered(inputs: Tensor) -> bool:
+    return inputs.dtype == torch.float32 and inputs.dim() > 0 and inputs.numel() > 0 and can_read(inputs)
 
 
-class _ActivateAndDrop(torch.autograd.Function):
+class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, activation: str | None, dropout: Any) -> Tensor:
-        ctx.activation, ctx.dropout = activation, dropout
-        if activation is not None:
-            ctx.save_for_backward(inputs)
-        return _run(inputs, None, activation, dropout)
+    def forward(ctx: Any, inputs: Tensor, dropout: Any) -> Tensor:
+        ctx.dropout, dense, width = dropout, inputs.contiguous(), inputs.shape[-1]
+        output = dense.new_empty(dense.shape)
+        tensors = [address(tensor, torch.float32, *inputs.shape) for tensor in (dense, output)]
+        library.call("drop", library.DropoutArguments(*tensors, inputs.numel() // width, width, dropout))
+        return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        if torch.is_grad_enabled() or not can_read(gradient):  # For a second derivative, or a batch of gradients.
-            gradient = gradient * dropout_factors(gradient.shape, ctx.dropout)
-            if ctx.activation is not None:
-                (inputs,), keeps_graph = ctx.saved_tensors, torch.is_grad_enabled()
-                with torch.enable_grad():
-                    activated = _IN_PYTORCH[ctx.activation](inputs)
-                (gradient,) = torch.autograd.grad(activated, inputs, gradient, create_graph=keeps_graph)
-            return gradient, None, None
-        if ctx.activation is None:
-            return _run(gradient.contiguous(), None, None, ctx.dropout), None, None
-        return _run(ctx.saved_tensors[0].contiguous(), gradient.contiguous(), ctx.activation, ctx.dropout), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if can_read(gradient):
+            return _Dropout.apply(gradient, ctx.dropout), None
+        return gradient * dropout_factors(gradient.shape, ctx.dropout), None  # A batch of gradients has no storage.

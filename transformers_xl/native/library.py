@@ -71,12 +71,10 @@ def _struct(name: str, *groups: tuple[Any, str]) -> Any:
 
 Dropout = _struct("Dropout", (c_double, "probability"), (c_uint64, "seed"))
 Norm = _struct("Norm", (c_void_p, "weight bias"), (c_double, "epsilon"))
-ElementwiseArguments = _struct(
-    "ElementwiseArguments",
-    (c_void_p, "input output_gradient result"),
-    (c_int64, "rows width has_activation activation"),
-    (Dropout, "dropout"),
+DropoutArguments = _struct(
+    "DropoutArguments", (c_void_p, "input output"), (c_int64, "rows width"), (Dropout, "dropout")
 )
+ActivationArguments = _struct("ActivationArguments", (c_void_p, "values"), (c_int64, "count activation"))
 Matrix = _struct(
     "Matrix", (c_void_p, "weight"), (c_int64, "dtype is_transposed inputs outputs"), (c_void_p, "bias scales row_sums")
 )

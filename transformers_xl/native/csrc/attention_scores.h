@@ -95,6 +95,7 @@ class ScoreTiles {
       Floats step{};
       for (Size at = 0; at < width; at += WIDTH) {
         auto part = [&](const float* row) { return load(row + at, width - at); };
+        prefetch_ahead(call.queries.row(batch, head, query) + at, WIDTH * call.queries.row_stride * sizeof(float));
         const Floats value = part(call.queries.row(batch, head, query));
         store(content_queries + query * padded_width + at, (value + part(bias(0))) * scale);
         store(position_queries + query * padded_width + at, (value + part(bias(1))) * scale);

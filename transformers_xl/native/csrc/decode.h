@@ -3,6 +3,7 @@
 #pragma once
 
 #include "decode_attention.h"
+#include "elementwise.h"
 #include "few_rows.h"
 
 struct LayerWeights {
@@ -69,7 +70,9 @@ class DecodeStep {
       add_update(layer, layer.attention_norm, thread);
 
       linear.run(layer.widen, sublayer_input(layer, layer.feed_forward_norm, thread), inner, thread);
-      activate(layer.activation, thread);
+      thread.barrier();
+      activate_range(layer.activation, inner, thread.share(rows * call.inner_width, WIDTH));
+      thread.barrier();
       linear.run(layer.narrow, inner, update, thread);
       add_update(layer, layer.feed_forward_norm, thread);
     }
@@ -99,16 +102,6 @@ class DecodeStep {
       float* state = call.hidden + row * call.model_width;
       for (Size at = 0; at < call.model_width; at++) state[at] += update[row * call.model_width + at];
       if (!layer.pre_norm) normalise(norm, state, state, call.model_width);
-    }
-    thread.barrier();
-  }
-
-  void activate(Activation activation, Thread thread) const {
-    thread.barrier();
-    const Range own = thread.share(rows * call.inner_width, WIDTH);
-    for (Size at = own.begin; at < own.end; at += WIDTH) {
-      const Floats values = load(inner + at, own.end - at);
-      store(inner + at, values * gate_of(activation, values).value, own.end - at);
     }
     thread.barrier();
   }

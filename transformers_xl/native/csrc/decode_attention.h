@@ -2,7 +2,6 @@
 #pragma once
 
 #include "functions.h"
-#include "matrix.h"
 
 // One stream's query in one head. Each array has `padded_width` or `round_up(slots, WIDTH)` entries.
 struct StepQuery {

@@ -1,37 +1,45 @@
-// An activation and dropout in one pass over a matrix, forward and backward.
+// Single passes over a tensor: dropout, and an activation in place.
 #pragma once
 
 #include "functions.h"
 #include "threads.h"
 
-struct ElementwiseArguments {
-  const float* input;            // [rows, width]
-  const float* output_gradient;  // Set for the backward pass.
-  float* result;                 // The output, or the input's gradient.
+// Below this many elements, waking other threads takes longer than the work.
+constexpr Size MIN_PARALLEL_ELEMENTS = 1 << 14;
+
+struct DropoutArguments {
+  const float* input;  // [rows, width]
+  float* output;
   Size rows, width;
-  Size has_activation;
-  Activation activation;
   Dropout dropout;
 };
 
-inline void elementwise(const ElementwiseArguments& arguments, Size threads) {
-  const ElementwiseArguments call =
-      arguments;  // A copy cannot be changed by the stores below, which helps the compiler.
-  in_parallel(threads, [&call](Thread thread) {
-    const auto [begin, end] = thread.share(call.rows);
-    for (Size row = begin; row < end; row++) {
-      const DropoutRow dropout(call.dropout, row);
-      for (Size column = 0; column < call.width; column += WIDTH) {
-        const Size at = row * call.width + column, count = call.width - column;
-        Floats value = load(call.input + at, count);
-        if (call.has_activation && call.output_gradient) {
-          const Gate gate = gate_of(call.activation, value);
-          value = (gate.value + value * gate.derivative) * load(call.output_gradient + at, count);
-        } else if (call.has_activation) {
-          value *= gate_of(call.activation, value).value;
-        }
-        store(call.result + at, dropout.threshold ? value * dropout.factors(column) : value, count);
+inline void drop(const DropoutArguments& call, Size threads) {
+  in_parallel(call.rows * call.width < MIN_PARALLEL_ELEMENTS ? 1 : threads, [&](Thread thread) {
+    const auto [input, output, rows, width, dropout] = call;
+    const Range own = thread.share(rows);
+    for (Size row = own.begin; row < own.end; row++) {
+      const DropoutRow draws(dropout, row);
+      for (Size column = 0, at = row * width; column < width; column += WIDTH, at += WIDTH) {
+        store(output + at, load(input + at, width - column) * draws.factors(column), width - column);
       }
     }
   });
+}
+
+struct ActivationArguments {
+  float* values;
+  Size count;
+  Activation activation;
+};
+
+inline void activate_range(Activation activation, float* values, Range range) {
+  for (Size at = range.begin; at < range.end; at += WIDTH) {
+    store(values + at, activated(activation, load(values + at, range.end - at)), range.end - at);
+  }
+}
+
+inline void activate(const ActivationArguments& call, Size threads) {
+  in_parallel(call.count < MIN_PARALLEL_ELEMENTS ? 1 : threads,
+              [&](Thread thread) { activate_range(call.activation, call.values, thread.share(call.count, WIDTH)); });
 }

@@ -18,9 +18,10 @@
     }                                                                                                         \
   }
 
+EXPORT(activate, ActivationArguments)
 EXPORT(attention_forward, AttentionArguments)
 EXPORT(attention_backward, GradientArguments)
 EXPORT(decode, DecodeArguments)
-EXPORT(elementwise, ElementwiseArguments)
+EXPORT(drop, DropoutArguments)
 EXPORT(few_rows_linear, LinearArguments)
 EXPORT(int8_matmul, LinearArguments)

@@ -20,27 +20,21 @@ inline Floats exp_of_negative(Floats x) {
 // `ACTIVATIONS` in library.py has the same numbers.
 enum Activation : Size { RELU, GELU, GELU_TANH };
 
-// Each activation is x * gate(x).
-struct Gate {
-  Floats value, derivative;
-};
-
-inline Gate gate_of(Activation activation, Floats x) {
+inline Floats activated(Activation activation, Floats x) {
+  if (activation == RELU) return x < 0 ? Floats{} : x;
   const Floats magnitude = maximum(x, -x);
-  if (activation == RELU) return {x > 0 ? splat(1) : Floats{}, Floats{}};
   if (activation == GELU) {
     // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun. Its error is below 1e-7.
-    const Floats t = 1 / (1 + 0.3275911f * 0.70710678f * magnitude), bell = exp_of_negative(-0.5f * x * x);
+    const Floats t = 1 / (1 + 0.3275911f * 0.70710678f * magnitude);
     Floats series = splat(1.061405429f);
     for (float coefficient : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
       series = series * t + coefficient;
-    const Floats tail = 0.5f * series * t * bell;
-    return {x > 0 ? 1 - tail : tail, 0.39894228f * bell};
+    const Floats tail = 0.5f * series * t * exp_of_negative(-0.5f * x * x);
+    return x * (x > 0 ? 1 - tail : tail);
   }
   // (1 + tanh(y)) / 2 is the sigmoid of 2y.
-  const float slope = 2 * 0.79788456f, cubic = 0.044715f;
-  const Floats small = exp_of_negative(-slope * magnitude * (1 + cubic * x * x)), high = 1 / (1 + small);
-  return {x > 0 ? high : small * high, small * high * high * slope * (1 + 3 * cubic * x * x)};
+  const Floats small = exp_of_negative(-2 * 0.79788456f * magnitude * (1 + 0.044715f * x * x));
+  return x * (x > 0 ? splat(1) : small) / (1 + small);
 }
 
 struct Norm {

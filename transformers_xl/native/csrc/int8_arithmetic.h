@@ -7,20 +7,33 @@ struct Levels {
   float low, step;  // An input is about `low + level * step`.
 };
 
+inline void store_low_bytes(uint8_t* target, Ints numbers) {
+#if defined(__AVX512F__)
+  store(target, _mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(numbers)));
+#else
+  using Bytes = uint8_t __attribute__((vector_size(4 * WIDTH)));
+  Bytes every_fourth{};
+  for (int lane = 0; lane < WIDTH; lane++) every_fourth[lane] = 4 * lane;
+  const Bytes gathered = __builtin_shuffle(Bytes(numbers), every_fourth);
+  std::memcpy(target, &gathered, WIDTH);
+#endif
+}
+
 // Writes `levels` up to the next multiple of 4 * WIDTH, with zeros after the inputs.
 inline Levels quantise(const float* input, Size count, uint8_t* levels) {
-  Floats lows = splat(input[0]), highs = lows, zero_if_finite{};
-  for (Size at = 0; at < count; at += WIDTH) {
-    const Floats values = lane_numbers() < int32_t(count - at) ? load(input + at, count - at) : splat(input[0]);
-    lows = minimum(lows, values), highs = maximum(highs, values), zero_if_finite += values * 0;
-  }
-  const float low = reduce(lows, minimum), span = largest(highs) - low + sum(zero_if_finite);
+  Floats lows = splat(input[0]), highs = lows;
+  Ints is_nan{};
+  auto include = [&](Floats values) {
+    lows = minimum(lows, values), highs = maximum(highs, values), is_nan |= values != values;
+  };
+  const Size whole = count / WIDTH * WIDTH;
+  for (Size at = 0; at < whole; at += WIDTH) prefetch_ahead(input + at), include(load(input + at));
+  for (Size at = whole; at < count; at++) include(splat(input[at]));
+  const float low = reduce(lows, minimum), span = sum(is_nan) ? NAN : largest(highs) - low;
   const float per_unit = span > 1e-30f ? 255 / span : 0;
   for (Size at = 0; at < count; at += WIDTH) {
     // Adding 2^23 rounds to the nearest integer, and leaves that in the low byte.
-    const Ints rounded = Ints((load(input + at, count - at) - low) * per_unit + 8388608.f);
-    using Bytes = uint8_t __attribute__((vector_size(WIDTH)));
-    store(levels + at, __builtin_convertvector(rounded, Bytes));
+    store_low_bytes(levels + at, Ints((load(input + at, count - at) - low) * per_unit + 8388608.f));
   }
   std::fill(levels + count, levels + round_up(count, 4 * WIDTH), 0);
   return {low, span / 255};

@@ -73,8 +73,10 @@ inline void matmul(Left left, Right right, float* result, Size stride, Size rows
 template <class Element>
 void pack_rows(const Element* source, Size stride, Size rows, Size width, float* packed) {
   for (Size row = 0; row < rows; row++) {
-    for (Size at = 0; at < width; at += WIDTH, packed += WIDTH)
+    for (Size at = 0; at < width; at += WIDTH, packed += WIDTH) {
+      prefetch_ahead(source + row * stride + at, WIDTH * stride * sizeof(Element));
       store(packed, load(source + row * stride + at, width - at));
+    }
   }
 }
 
@@ -86,6 +88,7 @@ void pack_transposed(const Element* source, Size stride, Size rows, Size width, 
       Floats square[WIDTH];
 #pragma GCC unroll 16
       for (int row = 0; row < WIDTH; row++) {
+        prefetch_ahead(source + (first + row) * stride + at, WIDTH * stride * sizeof(Element));
         square[row] = first + row < rows ? load(source + (first + row) * stride + at, width - at) : Floats{};
       }
       transpose(square);

@@ -18,10 +18,3 @@ struct LinearArguments {
   float* output;       // [rows, outputs]
   Size rows;
 };
-
-// How far ahead the weights are prefetched. A core's own prefetcher stops at the end of each page.
-constexpr Size PREFETCH_BYTES = 2048;
-
-inline void prefetch_ahead(const void* address, Size bytes = PREFETCH_BYTES) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes), 0, 2);
-}

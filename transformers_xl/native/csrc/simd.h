@@ -42,6 +42,13 @@ inline void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof vector);
 }
 
+// How far ahead a stream of reads is prefetched. A core's own prefetcher stops at the end of each page.
+constexpr Size PREFETCH_BYTES = 2048;
+
+inline void prefetch_ahead(const void* address, Size bytes = PREFETCH_BYTES) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes), 0, 2);
+}
+
 inline Floats splat(float value) { return value - Floats{}; }
 
 inline Ints lane_numbers() {
