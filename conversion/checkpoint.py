@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -64,6 +65,8 @@ class Settings:
     given: dict[str, Any]
     recognised: str | None = None
     assumed: dict[str, Any] = field(default_factory=dict)
+    read: dict[str, Any] = field(default_factory=dict)
+    """What the files said."""
     notes: list[str] = field(default_factory=list)
     _asked: set[str] = field(default_factory=set)
 
@@ -72,9 +75,21 @@ class Settings:
         self._asked.add(name)
         if name in self.given:
             return self.given[name]
-        if not stored:
-            self.assumed[name] = fallback
+        if fallback is not None or not stored:
+            (self.read if stored else self.assumed)[name] = fallback
         return fallback
+
+    def require(self, name: str, doubt: str) -> None:
+        """The files leave two readings, so the user must settle it."""
+        if name not in self.given:
+            raise ConversionError(doubt)
+
+    def choose_case(self, lower_case: bool | None, vocabulary: Path) -> bool:
+        if lower_case is None:
+            self.require(
+                "lower_case", f"{vocabulary.name} has only a few capitals. Pass --lower-case or --no-lower-case."
+            )
+        return bool(self.choose("lower_case", lower_case, stored=True))
 
     def refuse_unasked(self, model: str) -> None:
         for name in self.given.keys() - self._asked:

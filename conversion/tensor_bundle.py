@@ -14,13 +14,22 @@ import google_crc32c
 import torch
 from torch import Tensor
 
+from ..tokenization.damaged_files import refuse_lfs_pointer
 from .checkpoint import MAX_BYTES, MAX_TENSORS, ConversionError, StoredTensor
 
 TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 FOOTER_SIZE, TRAILER_SIZE = 48, 5
 MAX_INDEX_BYTES, MAX_NAME_BYTES, MAX_SHARDS = 2**24, 1024, 10_000
 CHUNK = 2**23
-DTYPES = {1: torch.float32, 2: torch.float64, 3: torch.int32, 9: torch.int64, 14: torch.bfloat16, 19: torch.float16}
+DTYPES = {
+    1: torch.float32,
+    2: torch.float64,
+    3: torch.int32,
+    9: torch.int64,
+    10: torch.bool,
+    14: torch.bfloat16,
+    19: torch.float16,
+}
 # Field numbers of BundleHeaderProto, BundleEntryProto and TensorShapeProto.
 NUM_SHARDS, ENDIANNESS = 1, 2
 DTYPE, SHAPE, SHARD, OFFSET, SIZE, CHECKSUM, SLICES = range(1, 8)
@@ -122,6 +131,9 @@ def _entries(table: bytes) -> dict[bytes, _Message]:
 def read_bundle(prefix: Path) -> dict[str, StoredTensor]:
     """The tensors of a checkpoint. Every size is checked now, and each checksum when its tensor is read."""
     index = prefix.with_name(prefix.name + ".index")
+    if not index.is_file():
+        raise ConversionError(f"The index {index.name} is missing from {index.parent}.")
+    refuse_lfs_pointer(index)
     if index.stat().st_size > MAX_INDEX_BYTES:
         raise ConversionError(f"{index.name} is larger than {MAX_INDEX_BYTES:,} bytes, the limit.")
     try:
@@ -151,6 +163,7 @@ def _shards(prefix: Path, header: _Message) -> list[Path]:
     for shard in shards:
         if not shard.is_file():
             raise ConversionError(f"The data shard {shard.name} is missing from {shard.parent}.")
+        refuse_lfs_pointer(shard)
     return shards
 
 

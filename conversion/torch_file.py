@@ -22,6 +22,7 @@ DTYPES = {
     "torch.BFloat16Storage": torch.bfloat16,
     "torch.LongStorage": torch.int64,
     "torch.IntStorage": torch.int32,
+    "torch.ByteStorage": torch.uint8,
 }
 MAX_DEPTH, MAX_DIMS = 16, 8
 COUNT_SIZE = 8
@@ -40,6 +41,8 @@ class TorchFile:
     """Named as in a state dict."""
     modules: dict[str, dict[Any, Any]]
     """The attributes of each module, if a whole model was pickled."""
+    model_config: dict[Any, Any] | None
+    """Only NVIDIA's training checkpoints have one. The tensors are then those of their `model_state`."""
 
 
 def read_torch_file(path: Path) -> TorchFile:
@@ -54,8 +57,9 @@ def read_torch_file(path: Path) -> TorchFile:
         is_archive = isinstance(reader.file, zipfile.ZipExtFile)
         fetch = _from_archive(path) if is_archive else _from_tail(path, reader, storages)
 
-    found = TorchFile({}, {})
-    for count, (name, value) in enumerate(_walk(root, "", 0)):
+    parts = root if isinstance(root, dict) and root.keys() >= {"model_config", "model_state"} else None
+    found = TorchFile({}, {}, parts and entries(parts["model_config"]))
+    for count, (name, value) in enumerate(_walk(parts["model_state"] if parts else root, "", 0)):
         if count > MAX_TENSORS:
             raise ConversionError(f"{path.name} has more than {MAX_TENSORS:,} tensors and modules, the limit.")
         if isinstance(value, dict):
@@ -81,7 +85,7 @@ def _walk(value: object, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         groups = ("_parameters", "_buffers", "_modules")
         members = {key: child for group in groups for key, child in entries(members.get(group, {})).items()}
     for key, child in members.items():
-        if child is not None:
+        if isinstance(child, (StandIn, dict)):  # A training script may store numbers beside its tensors.
             yield from _walk(child, f"{name}.{key}" if name else str(key), depth + 1)
 
 
@@ -105,7 +109,7 @@ def _tensor(
                 return StoredTensor(
                     shape, lambda: fetch(storage).as_strided(shape, strides, offset), (key, offset, shape, strides)
                 )
-    raise ConversionError(f"{path.name} is corrupt: the tensor {name} does not fit its storage.")
+    raise ConversionError(f"{path.name} is corrupt: the tensor {name} does not fill its part of the storage.")
 
 
 def _fits(offset: int, shape: object, strides: object, count: int) -> bool:
@@ -113,8 +117,13 @@ def _fits(offset: int, shape: object, strides: object, count: int) -> bool:
         return False
     if not all(type(number) is int and 0 <= number <= count for number in (offset, *shape, *strides)):
         return False
-    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return bool(last < count and 0 < math.prod(shape) <= count)
+    # A weight fills its part of the storage without gaps or overlaps. That is the only check of a stride that there is.
+    filled = 1
+    for stride, size in sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if size != 1):
+        if stride != filled:
+            return False
+        filled *= size
+    return 0 < filled <= count - offset
 
 
 def _from_tail(path: Path, reader: InertUnpickler, storages: dict[str, _Storage]) -> Callable[[_Storage], Tensor]:

@@ -1,6 +1,8 @@
 """The weight maps for the authors' `model.pt` and for transformers 4's folders, which nearly agree with ours."""
 
+import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +25,13 @@ def from_authors(checkpoint: Checkpoint, modules: dict[str, dict[Any, Any]], set
     def attribute(module: str, name: str, kind: Any = int) -> Any:
         value = modules.get(module, {}).get(name)
         if not isinstance(value, kind):
-            raise ConversionError(f"This is not a whole model of the authors' PyTorch code: it has no setting {name}.")
+            raise ConversionError(
+                f"This is no whole model of the authors' PyTorch code, and no checkpoint of NVIDIA's: it has no setting "
+                f"{name}. A bare state dict does not say how its model computes."
+            )
         return value
 
-    for name, supported in (("attn_type", 0), ("ext_len", 0)):
-        if attribute("", name) != supported:
-            raise ConversionError(f"The model has {name} {attribute('', name)}, and only {supported} is supported.")
-    if attribute("", "sample_softmax") > 0:
-        raise ConversionError("The model has a sampled softmax (sample_softmax), which is not supported.")
+    refuse_other_variants(lambda name: attribute("", name))
 
     def shared(first: str, second: str) -> bool:
         tensors = checkpoint.tensors
@@ -57,7 +58,28 @@ def from_authors(checkpoint: Checkpoint, modules: dict[str, dict[Any, Any]], set
         untie_r=False,
         zero_init_mems=False,
     )
-    weights = {n if n.startswith("crit.") else f"transformer.{n}": checkpoint.take(n) for n in checkpoint.tensors}
+    # These have one value in all of the authors' models. A fork may have changed one, and so may damage to the file.
+    fixed = {"scale": config.d_head**-0.5, "emb_scale": config.d_model**0.5, "eps": config.layer_norm_epsilon}
+    fixed |= {"pre_lnorm": config.pre_lnorm, "n_head": config.n_head, "div_val": div_val}
+    for module, attributes in modules.items():
+        for name in fixed.keys() & attributes.keys():
+            if not (isinstance(attributes[name], (int, float)) and math.isclose(attributes[name], fixed[name])):
+                raise ConversionError(f"The model's {module} has another {name} than the authors' code gives it.")
+    if attribute("crit", "cutoffs", list) != [*cutoffs, config.vocab_size]:
+        raise ConversionError("The model's softmax has other cutoffs than its embedding.")
+    return from_authors_names(config, {name: checkpoint.take(name) for name in checkpoint.tensors})
+
+
+def refuse_other_variants(setting: Callable[[str], int]) -> None:
+    for name in ("attn_type", "ext_len"):
+        if setting(name):
+            raise ConversionError(f"The model has {name} {setting(name)}, and only 0 is supported.")
+    if setting("sample_softmax") > 0:
+        raise ConversionError("The model has a sampled softmax (sample_softmax), which is not supported.")
+
+
+def from_authors_names(config: TransfoXLConfig, tensors: dict[str, Tensor]) -> Converted:
+    weights = {name if name.startswith("crit.") else f"transformer.{name}": tensor for name, tensor in tensors.items()}
     for name in {"crit.cluster_weight", "crit.cluster_bias"} & weights.keys():
         weights[name] = weights[name].flip(0)  # That code counts the tails from the end of the head.
     return Converted(TransfoXLLMHeadModel, config, weights)
@@ -70,6 +92,7 @@ def from_transformers(checkpoint: Checkpoint, folder: Path, settings: Settings) 
     config = TransfoXLConfig(**fields)
     for name in LENGTHS:
         setattr(config, name, settings.choose(name, getattr(config, name), stored=True))
+    config.validate()
     weights = {name: checkpoint.take(name) for name in checkpoint.tensors}
     if not config.untie_r:
         _drop_repeated_biases(weights)

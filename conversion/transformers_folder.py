@@ -1,23 +1,18 @@
 """The JSON files and the tensors of a folder that transformers 4 saved."""
 
-import json
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
+from ..tokenization.damaged_files import check_file, read_json_object
 from .checkpoint import ConversionError, StoredTensor
 from .torch_file import read_torch_file
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ConversionError(f"{path.name} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ConversionError(f"{path.name} does not hold a JSON object.")
+    content: dict[str, Any] = check_file(path, read_json_object)
     return content
 
 
@@ -40,10 +35,7 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
 
 
 def _safetensors(path: Path) -> dict[str, StoredTensor]:
-    try:
-        file: Any = safe_open(path, "pt")
-    except SafetensorError as error:
-        raise ConversionError(f"{path.name} is truncated or corrupt: {error}") from None
+    file = check_file(path, partial(safe_open, framework="pt"))
     names = file.keys()
     return {
         name: StoredTensor(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name)) for name in names

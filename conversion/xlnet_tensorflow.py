@@ -57,7 +57,8 @@ def from_tensorflow(checkpoint: Checkpoint, stated: dict[str, Any], settings: Se
         raise ConversionError(f"ff_activation must be one of {list(ACTIVATIONS)}, not {activation!r}.")
 
     weights = _body(checkpoint, sizes, settings)
-    model_class, head_fields = _head(checkpoint, weights, settings)
+    body_only = settings.choose("body_only", None, stored=True)
+    model_class, head_fields = (XLNetModel, {}) if body_only else _head(checkpoint, weights, settings)
     if model_class is XLNetModel:
         weights = {name.removeprefix("transformer."): tensor for name, tensor in weights.items()}
     config = XLNetConfig(
@@ -140,7 +141,7 @@ def _head(checkpoint: Checkpoint, weights: dict[str, Tensor], settings: Settings
     if "logits/dense/kernel" in checkpoint:
         weights |= _module(checkpoint, "logits/dense", "logits_proj")
         return XLNetForMultipleChoice, _summary(checkpoint, weights, settings)
-    if "start_logits/dense/kernel" in checkpoint:
+    if "start_logits/dense/kernel" in checkpoint and "answer_class/dense_1/kernel" in checkpoint:
         for module in SQUAD_MODULES:
             weights |= _module(checkpoint, module, module.replace("/", "."))
         beams = {name: settings.choose(name, 5) for name in ("start_n_top", "end_n_top")}

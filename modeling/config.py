@@ -9,6 +9,11 @@ MAX_POSITIONS = 2**20 - 1
 
 It lies just below the tokenizers' "no limit", which is how transformers' scripts know to choose a block size.
 """
+MAX_ZERO_MEMORY = 2**16
+"""A memory that starts as zeros is allocated whole in the first call. The released models use up to 3,800 positions."""
+MAX_LAYERS = 2**12
+MAX_CONFIG_LABELS = 2**22
+"""Each gets a name in `id2label`. The largest data sets of extreme classification have about three million."""
 
 
 class RecurrentConfig(PrivatePushes, PreTrainedConfig):
@@ -28,6 +33,12 @@ class RecurrentConfig(PrivatePushes, PreTrainedConfig):
     def max_position_embeddings(self, value: int) -> None:
         """Code that sets a length on any config has nothing to change here."""
 
+    @PreTrainedConfig.num_labels.setter  # type: ignore[attr-defined, untyped-decorator]
+    def num_labels(self, value: int) -> None:
+        if value > MAX_CONFIG_LABELS:
+            raise ValueError(f"num_labels is {value:,}, and the limit is {MAX_CONFIG_LABELS:,}.")
+        PreTrainedConfig.num_labels.fset(self, value)  # type: ignore[attr-defined]
+
     @PreTrainedConfig.output_attentions.setter  # type: ignore[attr-defined, untyped-decorator]
     def output_attentions(self, value: bool) -> None:
         self._output_attentions = value
@@ -40,12 +51,18 @@ class RecurrentConfig(PrivatePushes, PreTrainedConfig):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
 
+    def _require_at_most(self, name: str, limit: int) -> None:
+        if (getattr(self, name) or 0) > limit:
+            raise ValueError(f"{name} is {getattr(self, name):,}, and the limit is {limit:,}.")
+
     def _require_one_of(self, name: str, *choices: object) -> None:
         if getattr(self, name) not in choices:
             raise ValueError(f"{name} must be one of {list(choices)}, not {getattr(self, name)!r}.")
 
     def _check_shared_fields(self) -> None:
         self._require_positive("vocab_size", "d_model", "n_layer", "n_head", "d_head", "d_inner")
+        self._require_at_most("n_layer", MAX_LAYERS)
+        self._require_at_most("mem_len", MAX_ZERO_MEMORY if getattr(self, "zero_init_mems", False) else MAX_POSITIONS)
         if self.d_model % 2:
             raise ValueError(f"d_model must be even, half for sines and half for cosines, not {self.d_model}.")
         if self.segment_len is not None and self.segment_len < 3:

@@ -14,6 +14,7 @@ from transformers.utils.generic import PaddingStrategy
 
 from ..modeling.privacy import PrivatePushes
 from .batch_encoder import BatchEncoder
+from .damaged_files import TOKENIZER_CHECKS, naming_damaged_files
 
 NO_LENGTH_LIMIT = 2**20
 """The `model_max_length` that stands for "no limit". transformers' 1e30 overflows wherever a caller passes it on."""
@@ -36,6 +37,16 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
         TokenizersBackend.__init__(self, **kwargs)  # For XLNet, the next in line would build another backend.
         if _is_unlimited(self.model_max_length):
             self.model_max_length = self.init_kwargs["model_max_length"] = NO_LENGTH_LIMIT
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Load as usual. If a file is damaged, the error names it.
+
+        Args:
+            pretrained_model_name_or_path: A folder or Hub id.
+        """
+        with naming_damaged_files(pretrained_model_name_or_path, TOKENIZER_CHECKS):
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
 
     def encode_plus(self, text: str | Sequence[str], *args: object, **kwargs: object) -> BatchEncoding:
         """transformers 4's name for calling the tokenizer on one text or pair.
@@ -97,6 +108,9 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
         state = json.loads(self._tokenizer.to_str()) | {"truncation": None, "padding": None, "post_processor": None}
         return Tokenizer.from_str(json.dumps(self.encoder_class.plain_state(state)))
 
+    def _new_encoder(self, keeps_overflow: bool) -> BatchEncoder:
+        return BatchEncoder(self._tokenizer, lambda: self._plain_backend, keeps_overflow)
+
     def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
         """Overridden because every way of adding a token ends here, and outdates the two caches above."""
         for name in ("_ids", "_plain_backend"):
@@ -118,8 +132,7 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
         for name in ("add_eos", "add_double_eos"):
             if kwargs.get(name):
                 raise TypeError(f"The tokenizer has no option {name!r}. Write the end token into the text instead.")
-        keeps_overflow = bool(kwargs.get("return_overflowing_tokens"))
-        encoder = self.encoder_class(self._tokenizer, lambda: self._plain_backend, keeps_overflow)
+        encoder = self._new_encoder(keeps_overflow=bool(kwargs.get("return_overflowing_tokens")))
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _tokenizer=encoder)
         with _ENCODING:

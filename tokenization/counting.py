@@ -15,7 +15,7 @@ SAMPLE_LINES, SAMPLE_CHARACTERS = 2000, 2**21
 """How much of a corpus is looked at to tell whether it comes split."""
 PIECE = 2**12
 """Splitting by the rules takes a hundred times a text's size, so a longer line is split a piece at a time."""
-_PUNCTUATED = re.compile(r"\w[,;!?](?!\S)|\w{3}\.\s*$")
+_PUNCTUATED = re.compile(r"\w[,;!?](?!\S)|\w{3}\.\s*$|\S[，。、；！？।]")
 _SPACE = re.compile(r"\s|\Z")
 
 
@@ -31,7 +31,8 @@ def count_words(lines: Iterable[str]) -> tuple[Counter[str], str]:
     if punctuated <= sum(len(piece.split()) for piece in sample) / 100:
         return Counter(chain.from_iterable(map(str.split, chain(sample, pieces)))), "whitespace"
     normalised = map(word_normalizer(MARKERS, lower_case=False).normalize_str, chain(sample, pieces))
-    return Counter(word for word, _ in chain.from_iterable(map(word_splitter().pre_tokenize_str, normalised))), "rules"
+    split = word_splitter(as_wikitext=False).pre_tokenize_str
+    return Counter(word for word, _ in chain.from_iterable(map(split, normalised))), "rules"
 
 
 def count_characters(lines: Iterable[str]) -> Counter[str]:

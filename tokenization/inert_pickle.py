@@ -15,11 +15,12 @@ from typing import IO, Any
 ALLOWED_NAMES = re.compile(
     r"""
       collections\.(Counter|OrderedDict) | (builtins|__builtin__)\.(set|bytes) | _codecs\.encode | re\._compile
+    | argparse\.Namespace | pytorch_transformers\.tokenization_gpt2\.GPT2Tokenizer | (regex\.)?_regex\.compile
     | numpy\.(dtype|ndarray) | numpy\._?core\.multiarray\.(_reconstruct|scalar) | numpy\._?core\.numeric\._frombuffer
-    | (__main__|data_utils)\.Corpus | (utils\.)?vocabulary\.Vocab
+    | (__main__|data_utils\w*)\.Corpus | (utils\.)?vocabulary\.(OpenAI)?Vocab
     | sacremoses\.normalize\.MosesPunctNormalizer | sacremoses\.tokenize\.Moses(Det|T)okenizer
     | tokenizers\.AddedToken | transformers\.tokenization_utils(_base)?\.(Trie|AddedToken)
-    | torch\.(Size|(Float|Half|BFloat16|Double|Long|Int)Storage) | torch\._utils\._rebuild_(parameter|tensor_v2)
+    | torch\.(Size|(Float|Half|BFloat16|Double|Long|Int|Byte)Storage) | torch\._utils\._rebuild_(parameter|tensor_v2)
     | torch\.nn\.backends\.thnn\._get_thnn_function_backend
     | torch\.nn\.modules\.(activation\.ReLU|container\.(ModuleList|ParameterList|Sequential)|dropout\.Dropout
                           |linear\.Linear|normalization\.LayerNorm|sparse\.Embedding)
@@ -68,6 +69,8 @@ def entries(value: object) -> dict[Any, Any]:
 
 def _key(key: object) -> object:
     # Hashing nested tuples can take exponential time, or overflow the stack.
+    if isinstance(key, tuple) and len(key) == 2 and all(isinstance(part, str) for part in key):  # A merge of BPE.
+        return key
     if not isinstance(key, (str, bytes, int, float, StandIn, type(None))):
         raise PickleError(f"The pickle uses a {type(key).__name__} as a dictionary key, which is not supported.")
     return key
@@ -109,7 +112,7 @@ class InertUnpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> StandIn:
         full_name = f"{module}.{name}"
         if not ALLOWED_NAMES.fullmatch(full_name):
-            raise PickleError(f"it names {full_name[:100]!r}, which no Transformer-XL file needs. Nothing was run.")
+            raise PickleError(f"it names {full_name[:100]!r}, which no supported code base writes. Nothing was run.")
         return StandIn(full_name)
 
     def persistent_load(self, pid: object) -> StandIn:

@@ -1,18 +1,21 @@
 """Sentence Piece models of all four types, as `tokenizers` pipelines that give the same ids."""
 
-import base64
 import json
+import math
 import re
 import unicodedata
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, Self
 
 from google.protobuf.message import DecodeError
+from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from .original_encoding import WORD_START, with_comma_penalty
+from .damaged_files import character_map_of, checked_character_map, refuse_lfs_pointer
+from .original_encoding import WORD_START, Segmenter, with_comma_penalty
 
 WHITESPACE = r"[\s\x1c-\x1f]"
 """What Python splits at. Only a `tokenizer.json` that we saved has this pattern."""
@@ -33,6 +36,11 @@ class PieceModel:
     def from_scores(cls, vocab: list[tuple[str, float]], unk_id: int, character_map: bytes | None) -> Self:
         """A unigram model with XLNet's settings."""
         return cls(_pipeline(models.Unigram(with_comma_penalty(vocab, penalised=True), unk_id)), character_map)
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        refuse_lfs_pointer(path)
+        return cls.from_proto(path.read_bytes(), str(path))
 
     @classmethod
     def from_proto(cls, serialised: bytes, name: str) -> Self:
@@ -58,9 +66,7 @@ class PieceModel:
     @classmethod
     def from_json(cls, state: dict[str, Any]) -> Self:
         """The content of a `tokenizer.json`, without its added tokens."""
-        steps, model = state.get("normalizer") or {}, state["model"]
-        maps = [step.get("precompiled_charsmap") for step in steps.get("normalizers", [steps])]
-        character_map = next((base64.b64decode(found) for found in maps if found), None)
+        model, character_map = state["model"], character_map_of(state)
         backend = Tokenizer.from_str(json.dumps(state | {"added_tokens": [], "normalizer": None}))
         is_plain = isinstance(model["vocab"], list) and not model.get("byte_fallback")
         if is_plain and SPARE_SPACES not in str(state["pre_tokenizer"]):  # The pipelines of transformers are not exact.
@@ -74,6 +80,26 @@ class PieceModel:
             # `Precompiled` works on one grapheme of at most five bytes, so it cannot compose Hangul or kana.
             steps += [normalizers.Precompiled(self.character_map), normalizers.NFC()]
         return normalizers.Sequence(steps)
+
+
+def unigram_segmenter(model: dict[str, Any]) -> Segmenter | None:
+    """Sentence Piece itself, for the `model` of a `tokenizer.json`. Only a unigram model sums scores, and needs it."""
+    if model["type"] != "Unigram" or model.get("byte_fallback"):
+        return None
+    proto = ModelProto()
+    proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = False
+    for index, (piece, score) in enumerate(with_comma_penalty(model["vocab"], penalised=False)):
+        # The file has no types of pieces, but only the special ones have no score.
+        kind = Piece.NORMAL if score else Piece.CONTROL if piece in CONTROL_SYMBOLS else Piece.USER_DEFINED
+        proto.pieces.add(piece=piece, score=score, type=Piece.UNKNOWN if index == model["unk_id"] else kind)
+    try:
+        return partial(_pieces, SentencePieceProcessor(model_proto=proto.SerializeToString()))
+    except RuntimeError:  # Sentence Piece did not make this vocabulary. It may list a piece twice, for example.
+        return None
+
+
+def _pieces(processor: SentencePieceProcessor, text: str) -> list[str]:
+    return list(processor.encode(text, out_type=str))
 
 
 def cleaning_steps(lower_case: bool, keep_accents: bool) -> list[normalizers.Normalizer]:
@@ -96,15 +122,19 @@ def _combining_marks() -> str:
 
 
 def _parse(serialised: bytes, name: str) -> Any:
-    proto = ModelProto()
+    proto, damaged = ModelProto(), f"{name} is truncated, corrupt or not a Sentence Piece model."
     try:
         proto.ParseFromString(serialised)
-    except DecodeError as error:
-        raise ValueError(f"{name} is truncated, corrupt or not a Sentence Piece model.") from error
+        if proto.normalizer_spec.precompiled_charsmap:
+            checked_character_map(proto.normalizer_spec.precompiled_charsmap)
+        SentencePieceProcessor().LoadFromSerializedProto(serialised)  # It checks the pieces.
+    except (DecodeError, RuntimeError, ValueError, IndexError) as error:
+        raise ValueError(damaged) from error
     spec, texts = proto.trainer_spec, [piece.piece for piece in proto.pieces]
-    is_whole = proto.HasField("normalizer_spec") and 0 <= spec.unk_id < len(texts)
-    if not (is_whole and all(isinstance(text, str) for text in texts)):
-        raise ValueError(f"{name} is truncated, corrupt or not a Sentence Piece model.")
+    has_unknown = 0 <= spec.unk_id < len(texts) and proto.pieces[spec.unk_id].type == Piece.UNKNOWN
+    are_whole = all(isinstance(piece.piece, str) and math.isfinite(piece.score) for piece in proto.pieces)
+    if not (proto.HasField("normalizer_spec") and has_unknown and are_whole):
+        raise ValueError(damaged)
     unsupported = {
         "treat_whitespace_as_suffix": spec.treat_whitespace_as_suffix,
         "pieces that span several words": any(WORD_START in text.lstrip(WORD_START) for text in texts),

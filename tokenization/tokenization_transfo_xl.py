@@ -24,6 +24,9 @@ VERSION_4_OPTIONS = ("delimiter", "language", "max_size", "min_freq", "never_spl
 """They only said how its vocabulary was built."""
 _CALL_OPTIONS = frozenset(inspect.signature(TokenizersBackend._encode_plus).parameters) | HANDLED_OPTIONS
 _ASCII_WORD = re.compile(r"[^ \t\n\r\v\f]+")
+_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+MAX_SPLIT_SHARE = 1 / 5
+"""If the rules for running text would split more of a vocabulary's words, they are not its rules."""
 
 
 class TransfoXLTokenizer(RecurrentTokenizer):
@@ -39,8 +42,9 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         lower_case: Whether to lower-case the text. By default only if a pickled vocabulary says so.
         corpus_split: How a corpus of words is split: at `whitespace` if it comes split already, at `ascii_whitespace`
             as Python 2 did, or by the `rules` for running text.
-        space_symbol: The character that stands for a space (`_` in text8).
+        space_symbol: The character that stands for a space (`_` in text8), or "" to leave spaces out.
         keep_newlines: Whether a line end is a character or byte of the text. In enwik8 and text8 it is not.
+            Without them, characters may have an `eos_token` after each line, as words do.
         **kwargs: Those of every transformers tokenizer. A corpus line begins with `bos_token` and ends with
             `eos_token`, if they are set.
     """
@@ -97,7 +101,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         """The Hub's vocab.pkl, and what was saved from it, spells `é` as `Ã©`. The words keep their ids."""
         ids, added = self._tokenizer.get_vocab(with_added_tokens=False), self.get_added_vocab()
         mended = misread_as_latin_1(ids)
-        if not mended or mended.keys() & added.keys():  # `from_text` protected these: its corpus spells them so.
+        if not mended or mended.keys() & added.keys() or not self._follows_rules:  # Its corpus did spell them so.
             return
         mended = {word: right for word, right in mended.items() if right not in added}  # An added word keeps its id.
         ids = {mended.get(word, word): index for word, index in ids.items()}
@@ -107,12 +111,13 @@ class TransfoXLTokenizer(RecurrentTokenizer):
     def _backend(self, ids: dict[str, int], unknown: object) -> Tokenizer:
         backend = Tokenizer(models.WordLevel(ids, unk_token=str(unknown or "<unk>")))
         if self.unit == "word":
-            backend.normalizer, backend.pre_tokenizer = word_normalizer(ids, self.lower_case), word_splitter()
+            backend.normalizer = word_normalizer(ids, self.lower_case)
+            backend.pre_tokenizer = word_splitter(as_wikitext=self.corpus_split != "rules")
             return backend
         steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if self.lower_case else []
         if not self.keep_newlines:
             steps.append(normalizers.Replace("\n", ""))
-        if self.space_symbol:
+        if self.space_symbol is not None:
             steps.append(normalizers.Replace(" ", self.space_symbol))
         backend.normalizer = normalizers.Sequence(steps)
         backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
@@ -167,9 +172,21 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         return sorted(self._ids, key=self._ids.__getitem__)
 
     def protect_vocabulary(self) -> None:
-        """Keep the vocabulary's words with punctuation in them, such as Penn Treebank's `n't`, from being split."""
-        words = sorted(word for word in self.get_vocab().keys() - self.all_special_tokens if not word.isalnum())
-        self.add_tokens([AddedToken(word, single_word=True, normalized=False) for word in words if len(word) > 1])
+        """Keep each word of the vocabulary from being split, such as Penn Treebank's `n't`.
+
+        If many words need that, as with sub-words or another script, running text is split at whitespace only.
+        """
+        words = sorted(self.get_vocab().keys() - self.all_special_tokens)
+        split = {word for word in words if not (word.isascii() and word.isalnum()) and self._words(word) != [word]}
+        if len(split) > MAX_SPLIT_SHARE * len(words):
+            spaces = r"[ \t\n\r\v\f]+" if self.corpus_split == "ascii_whitespace" else r"\s+"
+            self._tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase()] * self.lower_case)
+            self._tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(spaces), "removed")
+            vars(self).pop("_plain_backend", None)
+            return
+        # Whether a full stop is split off depends on the next word, so a word with one needs protection in any case.
+        protected = (word for word in words if word in split or (len(word) > 1 and _PUNCTUATION.search(word)))
+        self.add_tokens([AddedToken(word, single_word=True, normalized=False) for word in protected])
 
     def encode_lines(self, lines: Sequence[str], spelled_out: bool = False) -> list[list[int]]:
         """The ids of each line of a corpus, with its line end.
@@ -183,10 +200,14 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             rows = self(list(lines), add_special_tokens=False, verbose=False)["input_ids"] if lines else []
         else:
             rows = [self._look_up(self._corpus_symbols(line, spelled_out)) for line in lines]
-        if self.unit != "word":
+        if not self._marks_lines:
             return rows
-        first, last = ([] if token is None else [token] for token in (self.bos_token_id, self.eos_token_id))
+        first, last = ([] if token is None else [self._ids[token]] for token in (self.bos_token, self.eos_token))
         return [[*first, *row, *last] for row in rows]
+
+    @property
+    def _marks_lines(self) -> bool:
+        return self.unit == "word" or (not self.keep_newlines and self.eos_token is not None)
 
     def count_cut_symbols(self, text: str) -> int:
         """How many symbols of a text `from_text` saw, but left out to keep to its `vocab_size`.
@@ -212,7 +233,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         """
         symbols = [symbol for line in lines for symbol in line.split()]
         pattern = r"1?\d?\d|2[0-4]\d|25[0-5]" if self.unit == "byte" else "."
-        is_original = self.unit != "word" and not self.keep_newlines
+        is_original = not (self._marks_lines or self.keep_newlines)
         return is_original and len(symbols) > 1 and all(re.fullmatch(pattern, symbol) for symbol in symbols)
 
     def _corpus_symbols(self, line: str, spelled_out: bool) -> Iterable[str]:
@@ -220,10 +241,10 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             return _ASCII_WORD.findall(line) if self.corpus_split == "ascii_whitespace" else line.split()
         if spelled_out:
             return [BYTE_SYMBOLS[int(byte)] for byte in line.split()] if self.unit == "byte" else line.split()
-        line = line + "\n" if self.keep_newlines else line
+        line = line + "\n" if self.keep_newlines else line.strip() if self._marks_lines else line
         if self.unit == "byte":
             return [BYTE_SYMBOLS[byte] for byte in line.encode("utf-8", "surrogateescape")]
-        return line.replace(" ", self.space_symbol or " ")
+        return line if self.space_symbol is None else line.replace(" ", self.space_symbol)
 
     def _look_up(self, symbols: Iterable[str]) -> list[int]:
         ids, unknown = self._ids, self.unk_token_id
@@ -265,12 +286,20 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         Args:
             tokens: Words, characters or the stand-ins of bytes.
         """
-        return join_words(tokens) if self.unit == "word" else super().convert_tokens_to_string(tokens)
+        if self.unit != "word":
+            return super().convert_tokens_to_string(tokens)
+        return join_words(tokens) if self._follows_rules else " ".join(tokens)
+
+    @property
+    def _follows_rules(self) -> bool:
+        """Whether running text is split into words by the rules, and not at whitespace only."""
+        return isinstance(self._tokenizer.pre_tokenizer, pre_tokenizers.Sequence)
 
     def __getattr__(self, key: str) -> Any:
         value = super().__getattr__(key)
         if value is None and key == "bos_token_id" and self.unit != "word":  # What a text's first symbol follows.
-            return next(map(self._ids.get, self._words("\n" if self.keep_newlines else " ")), None)
+            before = self._words("\n" if self.keep_newlines else " ")
+            return self.eos_token_id if self._marks_lines else next(map(self._ids.get, before), None)
         if value is not None or key not in ("pad_token", "pad_token_id"):
             return value
         # A new token would need a new embedding, and a real one must not become special.

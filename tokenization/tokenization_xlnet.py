@@ -1,21 +1,22 @@
 """XLNet's tokenizer, which gives the ids of the authors' code."""
 
-import io
 import json
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
-import sentencepiece
 import transformers
-from tokenizers import AddedToken, normalizers, processors
+from tokenizers import AddedToken, processors
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES  # type: ignore[attr-defined]
 from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
 from .base import NO_LENGTH_LIMIT, RecurrentTokenizer
 from .batch_encoder import BatchEncoder
-from .original_encoding import WORD_START, OriginalEncoder
-from .sentence_piece import CONTROL_SYMBOLS, WHITESPACE, PieceModel, cleaning_steps
+from .damaged_files import check_file, read_json_object
+from .original_encoding import WORD_START, OriginalEncoder, Segmenter
+from .piece_training import train_pieces
+from .sentence_piece import WHITESPACE, PieceModel, unigram_segmenter
 
 SPECIAL_TOKENS = {
     "unk_token": "<unk>",
@@ -26,10 +27,8 @@ SPECIAL_TOKENS = {
     "pad_token": "<pad>",
     "mask_token": "<mask>",
 }
-USER_SYMBOLS = ("<eop>", ".", "(", ")", '"', "-", "–", "£", "€")
 WHERE_TO_LOOK = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 PADDING_SEGMENT = 3
-MAX_TRAINING_SENTENCES = 1_000_000
 
 
 class XLNetTokenizer(RecurrentTokenizer, transformers.XLNetTokenizer):
@@ -74,12 +73,16 @@ class XLNetTokenizer(RecurrentTokenizer, transformers.XLNetTokenizer):
         self.remove_space = options["remove_space"]
         if (options.get("sp_model_kwargs") or {}).get("enable_sampling"):
             raise ValueError("XLNetTokenizer does not sample segmentations. Remove sp_model_kwargs.")
-        if _was_saved_by_version_5(options):
-            stock = transformers.XLNetTokenizer
-            self._tokenizer = stock(**stock.convert_to_native_format(**options)).backend_tokenizer
+        is_ours = _has_our_normalizer(options)
+        # A folder from an earlier release lacks this setting, and keeps its ids. A bare list was never Sentence Piece's.
+        is_new = not (is_ours or isinstance(vocab, list) or options.get("tokenizer_object"))
+        self.exact_ties = bool(options.setdefault("exact_ties", is_new))
+        if options.get("backend") and options.get("tokenizer_file") and not is_ours:  # Only version 5 writes `backend`.
+            stock, given = transformers.XLNetTokenizer, dict(options)
+            _take_pieces(vocab, options)  # It checks the file, takes the added tokens, and removes the option.
+            self._tokenizer = stock(**stock.convert_to_native_format(**given)).backend_tokenizer
             self.encoder_class = BatchEncoder
             options.setdefault("model_input_names", stock.model_input_names)
-            _take_pieces(vocab, options)  # For the added tokens, and to remove the file from the options.
         elif options.get("tokenizer_object") is None:
             pieces = _take_pieces(vocab, options)
             self._tokenizer = pieces.backend
@@ -98,33 +101,21 @@ class XLNetTokenizer(RecurrentTokenizer, transformers.XLNetTokenizer):
         )
 
     @classmethod
-    def from_text(cls, lines: Iterable[str], vocab_size: int = 32_000, lower_case: bool = False) -> Self:
-        """Train a unigram vocabulary with the paper's settings and XLNet's special ids.
+    def from_text(
+        cls, lines: Iterable[str], vocab_size: int = 32_000, lower_case: bool = False, *, grow: bool = False
+    ) -> Self:
+        """Train a unigram vocabulary with XLNet's special ids. Every character of the text gets a piece.
+
+        Unless the text is all ASCII, the tokenizer keeps accents and other marks, and does no Unicode normalisation.
 
         Args:
             lines: The text, a sentence or a paragraph at a time.
             vocab_size: The most pieces to learn.
             lower_case: Whether the tokenizer lower-cases.
+            grow: Learn more pieces if single characters would fill over half of the vocabulary, as in Chinese.
         """
-        cleaner = normalizers.Sequence(cleaning_steps(lower_case, keep_accents=False))
-        trained = io.BytesIO()
-        try:
-            sentencepiece.set_random_generator_seed(0)
-            sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=(cleaner.normalize_str(line) for line in lines if line.strip()),
-                model_writer=trained,
-                vocab_size=vocab_size,
-                hard_vocab_limit=False,
-                character_coverage=0.99995,
-                control_symbols=list(CONTROL_SYMBOLS[3:]),
-                user_defined_symbols=list(USER_SYMBOLS),
-                input_sentence_size=MAX_TRAINING_SENTENCES,
-                max_sentence_length=2**20,
-                minloglevel=2,
-            )
-        except RuntimeError as error:
-            raise ValueError(f"Could not train {vocab_size} pieces on this text: {error}") from error
-        return cls(PieceModel.from_proto(trained.getvalue(), "The trained vocabulary"), do_lower_case=lower_case)
+        pieces, keep_accents = train_pieces(lines, vocab_size, lower_case, grow)
+        return cls(pieces, do_lower_case=lower_case, keep_accents=keep_accents)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -151,6 +142,15 @@ class XLNetTokenizer(RecurrentTokenizer, transformers.XLNetTokenizer):
             del settings["model_input_names"]  # Its `generate` crashes on segment ids. Here they are the default.
         path.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         return super()._save_pretrained(save_directory, file_names, *args, **kwargs)
+
+    @cached_property
+    def _segmenter(self) -> Segmenter | None:
+        return unigram_segmenter(json.loads(self._tokenizer.model.__getstate__())) if self.exact_ties else None
+
+    def _new_encoder(self, keeps_overflow: bool) -> BatchEncoder:
+        if self.encoder_class is BatchEncoder:
+            return super()._new_encoder(keeps_overflow)
+        return OriginalEncoder(self._tokenizer, lambda: self._plain_backend, keeps_overflow, self._segmenter)
 
     def _are_tokens(self, strings: Sequence[Any]) -> bool:
         """The first piece of a text has the mark for the start of a word, and a text in a batch has none."""
@@ -201,10 +201,15 @@ def _by_name(positional: tuple[object, ...]) -> dict[str, Any]:
     return dict(zip(names, positional, strict=False))
 
 
-def _was_saved_by_version_5(options: dict[str, Any]) -> bool:
-    """Only version 5 writes `backend`, and only we write our normalizer."""
+def _has_our_normalizer(options: dict[str, Any]) -> bool:
     file = options.get("tokenizer_file")
-    return bool(options.get("backend") and file) and json.dumps(WHITESPACE).encode() not in Path(str(file)).read_bytes()
+    return bool(file) and json.dumps(WHITESPACE).encode() in Path(str(file)).read_bytes()
+
+
+def _read_pieces(file: Path) -> tuple[PieceModel, dict[int, AddedToken]]:
+    state = read_json_object(file)
+    added = {token.pop("id"): AddedToken(**token) for token in state["added_tokens"]}
+    return PieceModel.from_json(state), added
 
 
 def _take_pieces(
@@ -213,13 +218,12 @@ def _take_pieces(
     """The vocabulary, wherever it was given. What it takes from `options` is removed there."""
     character_map = options.pop("_spm_precompiled_charsmap", None)
     if file := options.pop("tokenizer_file", None):
-        state = json.loads(Path(file).read_bytes())
-        added = {token.pop("id"): AddedToken(**token) for token in state["added_tokens"]}
+        pieces, added = check_file(Path(file), _read_pieces)
         options.setdefault("added_tokens_decoder", added)
-        return PieceModel.from_json(state)
+        return cast(PieceModel, pieces)
     vocab = vocab or options.get("vocab_file")
     if isinstance(vocab, (str, Path)):
-        return PieceModel.from_proto(Path(vocab).read_bytes(), str(vocab))
+        return PieceModel.from_file(Path(vocab))
     if isinstance(vocab, list):
         return PieceModel.from_scores(vocab, options["unk_id"], character_map)
     if not isinstance(vocab, PieceModel):

@@ -27,23 +27,22 @@ ABBREVIATIONS = (
 )
 _ALNUM = r"\p{Alphabetic}\p{M}\p{Nd}"
 _IN_WORD = rf"[{_ALNUM}.\-]"
-_CJK = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}"
 _ENDS_WORD = rf"(?!{_IN_WORD})"
 # Each match is cut out of the text around it. The first alternative that matches wins.
-STANDS_ALONE = "|".join(
-    (
-        r"@[-,.]@",
-        r"\.{2,}",
-        rf"(?<!{_IN_WORD})(?:{ABBREVIATIONS})\.{_ENDS_WORD}",  # Mr.
-        rf"(?<!{_IN_WORD})(?:No|Art|pp)\.(?=\s+[0-9])",  # No. 5
-        rf"(?<!{_IN_WORD})(?=[\d.]*+\p{{L}})[{_ALNUM}]++(?:\.[{_ALNUM}]++)++\.{_ENDS_WORD}",  # U.S.
-        rf"\.{_ENDS_WORD}(?!\s+\p{{Ll}})",  # A full stop, unless the sentence goes on.
-        rf"(?:(?<=\p{{L}})'\p{{L}}|(?<=\d)'s)[{_ALNUM}]*(?:\.(?=\s+\p{{Ll}}))?",  # didn 't
-        r"(?<=\D)'|(?<=\d)'(?!\p{L})",
-        r"(?<!\d),|,(?!\d)",
-        rf"[{_CJK}]|[^{_ALNUM}\s.,'\-]",
-    )
+STANDS_ALONE = (
+    r"@[-,.]@",
+    r"\.{2,}",
+    rf"(?<!{_IN_WORD})(?:{ABBREVIATIONS})\.{_ENDS_WORD}",  # Mr.
+    rf"(?<!{_IN_WORD})(?:No|Art|pp)\.(?=\s+[0-9])",  # No. 5
+    rf"(?<!{_IN_WORD})(?=[\d.]*+\p{{L}})[{_ALNUM}]++(?:\.[{_ALNUM}]++)++\.{_ENDS_WORD}",  # U.S.
+    rf"\.{_ENDS_WORD}(?!\s+\p{{Ll}})",  # A full stop, unless the sentence goes on.
+    rf"(?:(?<=\p{{L}})'\p{{L}}|(?<=\d)'s)[{_ALNUM}]*(?:\.(?=\s+\p{{Ll}}))?",  # didn 't
+    r"(?<=\D)'|(?<=\d)'(?!\p{L})",
+    r"(?<!\d),|,(?!\d)",
 )
+_WIKITEXT_CHARACTERS = rf"[\p{{Han}}\p{{Hiragana}}\p{{Katakana}}\p{{Hangul}}]|[^{_ALNUM}\s.,'\-]"
+_ANY_SCRIPT_CHARACTERS = rf"[\p{{Han}}\p{{Hiragana}}\p{{Katakana}}]\p{{M}}*|[^{_ALNUM}\s.,'\-\u200c\u200d]"
+"""Korean words stay whole, a kana keeps its marks, and the joiners of Hindi and Persian stay in their words."""
 
 
 def word_normalizer(vocabulary: Container[str], lower_case: bool) -> normalizers.Normalizer:
@@ -57,14 +56,15 @@ def word_normalizer(vocabulary: Container[str], lower_case: bool) -> normalizers
     return normalizers.Sequence([normalizers.Lowercase(), *steps] if lower_case else steps)
 
 
-def word_splitter() -> pre_tokenizers.PreTokenizer:
-    return pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(STANDS_ALONE), "isolated"), pre_tokenizers.WhitespaceSplit()]
-    )
+def word_splitter(as_wikitext: bool) -> pre_tokenizers.PreTokenizer:
+    """A vocabulary that comes split needs WikiText's own rules. One that we split gets those for any script."""
+    pattern = "|".join([*STANDS_ALONE, _WIKITEXT_CHARACTERS if as_wikitext else _ANY_SCRIPT_CHARACTERS])
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.WhitespaceSplit()])
 
 
-_CLOSES = re.compile(r"[,.?!:;\\%}\])]+|'[^\W\d_].*")
-_WIDE = ("CJK", "HIRAGANA", "KATAKANA")
+_CLOSES = re.compile(r"[,.?!:;\\%}\])।॥،؛؟]+|'[^\W\d_].*")
+_WIDE = ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH")
+_WIDE_PUNCTUATION = re.compile("[\u3001-\u3003\u3008-\u301f\uff01-\uff0f\uff1a-\uff1f]")
 
 
 def join_words(words: Iterable[str]) -> str:
@@ -84,11 +84,15 @@ def join_words(words: Iterable[str]) -> str:
         elif all(char in "([{¿¡" or unicodedata.category(char) == "Sc" for char in word):
             right = True
         else:
-            left = bool(_CLOSES.fullmatch(word)) or (_is_wide(previous[-1:]) and _is_wide(word[0]))
+            left = bool(_CLOSES.fullmatch(word)) or _has_no_space(previous, word)
         parts.append(word if glued or left else " " + word)
         previous, glued = word, right
     return "".join(parts)
 
 
-def _is_wide(char: str) -> bool:
-    return bool(char) and unicodedata.name(char, "").startswith(_WIDE)
+def _has_no_space(before: str, after: str) -> bool:
+    """Chinese and Japanese put none between their characters, beside a number, or around their punctuation."""
+    if any(_WIDE_PUNCTUATION.match(word) for word in (before, after)):
+        return True
+    wide = [unicodedata.name(word[:1] or " ", "").startswith(_WIDE) for word in (before, after)]
+    return all(wide) or (any(wide) and (before.isdecimal() or after.isdecimal()))

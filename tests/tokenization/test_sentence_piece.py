@@ -9,8 +9,9 @@ from helpers import shared, story
 from transformers import AutoTokenizer
 
 import transformers_xl as xl
+from transformers_xl.tokenization.piece_training import USER_SYMBOLS
 from transformers_xl.tokenization.sentence_piece import CONTROL_SYMBOLS
-from transformers_xl.tokenization.tokenization_xlnet import USER_SYMBOLS, XLNetTokenizerFast
+from transformers_xl.tokenization.tokenization_xlnet import XLNetTokenizerFast
 
 XLNET = {"control_symbols": list(CONTROL_SYMBOLS[3:]), "user_defined_symbols": [*USER_SYMBOLS, "mill", "miller"]}
 DRAW = random.Random(0)

@@ -25,6 +25,8 @@ from .options import Parser, UsageError
 from .printing import as_json, as_tables
 
 MISTAKES = (ValueError, OSError, StrictDataclassError, SafetensorError, ImportError, FloatingPointError)
+ALLOCATOR_FAILURE = "DefaultCPUAllocator"
+"""On a CPU, PyTorch has no exception class of its own for that."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         wants_json = options.pop("json", False)
         with redirect_stdout(sys.stderr):  # Libraries print their progress.
             result = function(**options)
-    except (*MISTAKES, KeyboardInterrupt) as error:
+    except (*MISTAKES, KeyboardInterrupt, MemoryError, RuntimeError) as error:
+        if isinstance(error, (MemoryError, RuntimeError)) and not isinstance(error, MISTAKES):
+            if not (isinstance(error, (MemoryError, torch.OutOfMemoryError)) or ALLOCATOR_FAILURE in str(error)):
+                raise
+            error = MemoryError(f"Out of memory. Use a smaller model, batch size or length. {error}")
         if "--traceback" in line:
             print(printable(traceback.format_exc()), end="", file=sys.stderr)
         if isinstance(error, KeyboardInterrupt):

@@ -73,6 +73,7 @@ def model_card(
     results: Mapping[str, object] | None = None,
     settings: Mapping[str, object] | None = None,
     has_tokenizer: bool = True,
+    keeps_accents: bool = False,
 ) -> ModelCard:
     """A card for a saved model. `base_model` and `dataset` go into the metadata only if they are Hub ids."""
     architecture = (config.architectures or [""])[0]
@@ -99,14 +100,20 @@ def model_card(
         f"# {as_text(name)}",
         f"{as_text(family)} for {pipeline_tag.replace('-', ' ')}. {as_text(origin)}".strip(),
     ]
-    sections += ["## Use", f"```python\n{_snippet(config, architecture, model_id, has_tokenizer)}\n```"]
-    if config.model_type == "xlnet" and (lacking := _what_transformers_lacks(config)):
+    lacking = _what_transformers_lacks(config, keeps_accents) if config.model_type == "xlnet" else ""
+    sections += ["## Use", f"```python\n{_snippet(config, architecture, model_id, has_tokenizer, bool(lacking))}\n```"]
+    if lacking:
         sections += [f"Plain transformers gives other answers or fails, since it has no {lacking}. Keep the import."]
     if numbers:
         sections += [f"## Results on {as_text(dataset_name)}", _table(("Metric", "Value"), numbers)]
     if settings:
         sections += ["## Settings", _table(("Setting", "Value"), settings)]
     return ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n")
+
+
+def tokenizer_details(tokenizer: object) -> dict[str, Any]:
+    """What `model_card` needs to know about a tokenizer, which may be None."""
+    return {"has_tokenizer": tokenizer is not None, "keeps_accents": bool(getattr(tokenizer, "keep_accents", False))}
 
 
 def push_card_if_missing(model: PreTrainedModel, repo_id: str, options: dict[str, Any]) -> None:
@@ -150,13 +157,15 @@ def _model_id_line(model_id: str) -> str:
     return "model_id = " + repr(model_id).replace("`", r"\x60")
 
 
-def _snippet(config: PreTrainedConfig, architecture: str, model_id: str, has_tokenizer: bool) -> str:
+def _snippet(
+    config: PreTrainedConfig, architecture: str, model_id: str, has_tokenizer: bool, needs_package: bool
+) -> str:
     _, auto_class, ending = next(head for part, head in HEADS.items() if part in architecture)
     if not has_tokenizer:
         ending = (
             "# This model has no tokenizer, so it takes token ids.\n" + _FROM_IDS[auto_class == "AutoModelForCausalLM"]
         )
-    needs_package = "pipeline(" in ending or (config.model_type == "xlnet" and bool(_what_transformers_lacks(config)))
+    needs_package |= "pipeline(" in ending
     remote = ", trust_remote_code=True" if config.model_type == "transfo-xl" else ""
     names = [auto_class, *["AutoTokenizer"] * has_tokenizer, *["pipeline"] * ("pipeline(" in ending)]
     lines = ["import transformers_xl"] * needs_package + [f"from transformers import {', '.join(names)}", ""]
@@ -165,7 +174,7 @@ def _snippet(config: PreTrainedConfig, architecture: str, model_id: str, has_tok
     return "\n".join([*lines, ending])
 
 
-def _what_transformers_lacks(config: PreTrainedConfig) -> str:
+def _what_transformers_lacks(config: PreTrainedConfig, keeps_accents: bool) -> str:
     """The options of this XLNet that its own XLNet does not implement."""
     pools = any(name in POOLING_HEADS for name in config.architectures or ())
     uses = {
@@ -173,6 +182,7 @@ def _what_transformers_lacks(config: PreTrainedConfig) -> str:
         "attention pooling": pools and getattr(config, "summary_type", None) == "attn",
         "pooling that skips padding": pools and getattr(config, "summary_type", None) in ("first", "mean"),
         "reading of long documents in segments": getattr(config, "segment_len", None),
+        "tokenizer that keeps accents and other marks": keeps_accents,
     }
     return " and no ".join(name for name, is_used in uses.items() if is_used)
 

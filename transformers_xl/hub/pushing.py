@@ -126,7 +126,10 @@ def _card(folder: Path, names: list[str], repo_id: str, old_card: bytes | None) 
     settings = json.loads((folder / "config.json").read_bytes())
     config = PreTrainedConfig()
     vars(config).update(settings)
-    return {CARD: str(model_card(config, repo_id, has_tokenizer="tokenizer_config.json" in names)).encode()}
+    has_tokenizer = "tokenizer_config.json" in names
+    keeps_accents = has_tokenizer and json.loads((folder / "tokenizer_config.json").read_bytes()).get("keep_accents")
+    card = model_card(config, repo_id, has_tokenizer=has_tokenizer, keeps_accents=bool(keeps_accents))
+    return {CARD: str(card).encode()}
 
 
 def _is_adapter_for(repo_id: str, folder: Path) -> bool:

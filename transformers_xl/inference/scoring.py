@@ -3,17 +3,28 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..modeling.checks import IGNORE_INDEX
+from ..modeling.checks import IGNORE_INDEX, HostCopy
+from ..modeling.fast.fast_modules import with_fast_ops
+from ..modeling.heads.losses import precise
 from ..tokenization.unknown_tokens import check_unknown_share, count_unknown
+from .batching import chunks, token_batches
 
 SEGMENT_LEN = 512
+MAX_LOGITS = 2**23
+"""The softmax takes only so many positions at a time that it has this many logits, or `MIN_POSITIONS`."""
+MIN_POSITIONS = 128
+MAX_UNBOUNDED_CONTEXT = 2**16
+"""The longest text for a model that remembers everything, and so takes quadratic time."""
+_HEAD_ARGUMENTS = ("labels", "shift_labels", "output_logits")
 
 
 @dataclass(frozen=True)
@@ -59,35 +70,44 @@ def score(
 
     Args:
         model: Either model with its language-model head. Time is linear in a text's length, unless `config.mem_len`
-            is None, as in the Hub's XLNet: each token then sees all before it, in quadratic time.
+            is None, as in the Hub's XLNet: each token then sees all before it, and a text may have 65,536 tokens.
         tokenizer: Its tokenizer.
         texts: One text, or several.
-        batch_size: How many texts to read at a time.
+        batch_size: How many texts to read at a time. Texts of more than 512 tokens go fewer at a time.
     """
     if not model.can_generate():
         raise ValueError(f"Scoring needs a language-model head, which {type(model).__name__} lacks.")
-    if batch_size < 1:
-        raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
     texts = [texts] if isinstance(texts, str) else list(texts)
-    rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+    encoded = (tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"] for chunk in chunks(texts, len))
+    rows = list(chain.from_iterable(encoded))
+    lengths = list(map(len, rows))
+    check_context(model, max(lengths, default=0))
     unknown = [count_unknown(tokenizer, text, row) for text, row in zip(texts, rows, strict=True)]
-    check_unknown_share(sum(unknown) / max(1, sum(map(len, rows))), "these texts")
+    check_unknown_share(sum(unknown) / max(1, sum(lengths)), "these texts")
+    if max(map(max, filter(None, rows)), default=0) >= model.config.vocab_size:
+        raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model only {model.config.vocab_size}.")
     start = _start_token(model, tokenizer)
-    by_length = sorted(range(len(rows)), key=lambda index: len(rows[index]))
     scores: dict[int, TextScore] = {}
     was_training = model.training
     try:
         model.eval()
-        for first in range(0, len(rows), batch_size):
-            chosen = by_length[first : first + batch_size]
+        for chosen in token_batches(lengths, batch_size):
             log_probs = _log_probs(model, [torch.tensor([start, *rows[index]]) for index in chosen])
             for index, row in zip(chosen, log_probs.tolist(), strict=True):
-                row = row[: len(rows[index])]
+                row = row[: lengths[index]]
                 share = unknown[index] / max(1, len(row))
                 scores[index] = TextScore(math.nan if share > 1 / 2 else sum(row), len(row), row, share)
     finally:
         model.train(was_training)
     return [scores[index] for index in range(len(rows))]
+
+
+def check_context(model: PreTrainedModel, tokens: int) -> None:
+    if model.config.model_type == "xlnet" and model.config.mem_len is None and tokens > MAX_UNBOUNDED_CONTEXT:
+        raise ValueError(
+            f"The text has {tokens:,} tokens, and the limit is {MAX_UNBOUNDED_CONTEXT:,} for a model whose memory keeps "
+            "everything. Set mem_len in its config, or use `evaluate --file`."
+        )
 
 
 def _start_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
@@ -103,9 +123,23 @@ def _log_probs(model: PreTrainedModel, rows: list[Tensor]) -> Tensor:
     parts, mems = [torch.zeros(len(rows), 0, device=model.device)], None
     for first in range(0, windows.shape[1] - 1, SEGMENT_LEN):
         window = windows[:, first : first + SEGMENT_LEN + 1]
-        output = model(
-            **left_to_right_inputs(model.config.model_type, window.clamp(min=0), window[:, 1:] >= 0), mems=mems
-        )
-        parts.append(-output.losses.to(model.device))
-        mems = output.mems
+        inputs = left_to_right_inputs(model.config.model_type, window.clamp(min=0), window[:, 1:] >= 0)
+        is_token = inputs["attention_mask"]
+        for_body = {name: value for name, value in inputs.items() if name not in _HEAD_ARGUMENTS}
+        output = cast(Any, model.transformer)(**for_body, mems=mems, return_dict=True)
+        hidden, mems = output.last_hidden_state, output.mems
+        losses = _losses(model, hidden[is_token.to(hidden.device)], window[:, 1:][is_token])
+        parts.append(losses.new_zeros(is_token.shape).masked_scatter(is_token, -losses))
     return torch.cat(parts, dim=1)
+
+
+def _losses(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    """The losses [N] of `targets` [N] given `hidden` [N, C]. A head's own `forward` would hold all logits at once."""
+    step, losses = max(MIN_POSITIONS, MAX_LOGITS // model.config.vocab_size), []
+    for states, ids in zip(hidden.split(step), targets.split(step), strict=True):
+        if model.config.model_type == "xlnet":
+            logits = precise(with_fast_ops(model.lm_loss, states)(states))
+            losses.append(F.cross_entropy(logits, ids.to(logits.device), reduction="none"))
+        else:
+            losses.append(with_fast_ops(model.crit, states)(states[None], targets=HostCopy(ids[None]), both=True)[0][0])
+    return torch.cat(losses).to(targets.device)

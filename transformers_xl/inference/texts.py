@@ -14,15 +14,17 @@ from ..display import printable
 from ..modeling.heads.generation import continuation
 from ..reading.readers import read_plain_lines
 from ..runs.loading import load_tokenizer, load_trained
+from ..runs.precision import with_bf16
 from ..runs.supported import refuse_unused
-from .infilling import fill_blanks
-from .scoring import score
+from .infilling import MAX_BEAMS, fill_blanks
+from .scoring import check_context, score
 
 DEFAULT_TOP_K = 40
 STREAM_CONTEXT = 16
 """Tokens decoded along with each new one, which decide the space before it."""
 
 
+@with_bf16
 def generate_text(
     model: str | Path,
     prompt: str,
@@ -39,6 +41,7 @@ def generate_text(
     stream: bool = False,
     seed: int = 0,
     int8: bool = False,
+    bf16: bool = False,
 ) -> dict[str, Any]:
     """Continue a prompt. It samples unless there are beams or the temperature is 0.
 
@@ -57,12 +60,16 @@ def generate_text(
         stream: Show the text on standard error as it comes.
         seed: The seed of the draws.
         int8: Multiply in 8-bit integers on the CPU: faster, and slightly less exact.
+        bf16: Multiply in bfloat16, on a processor or GPU that has instructions for it.
     """
+    if num_beams > MAX_BEAMS:
+        raise ValueError(f"--num-beams is {num_beams:,}, and the limit is {MAX_BEAMS:,}.")
     tokenizer = load_tokenizer(model)
     warm_up_ids, prompt_ids = tokenizer([warm_up, prompt], add_special_tokens=False, verbose=False)["input_ids"]
     if not prompt_ids:
         raise ValueError("The prompt is empty. The model needs at least one token to go on from.")
     loaded = load_trained(AutoModelForCausalLM, model, int8=int8)
+    check_context(loaded, len(warm_up_ids + prompt_ids))
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": num_beams, "do_sample": False}
     if (num_beams == 1 if do_sample is None else do_sample) and temperature != 0:
         options |= {"do_sample": True, "temperature": temperature, "top_k": top_k, "top_p": top_p}
@@ -76,7 +83,7 @@ def generate_text(
     set_seed(seed)
     ids = torch.tensor([warm_up_ids + prompt_ids], device=loaded.device)
     options |= {"attention_mask": torch.ones_like(ids), "repetition_penalty": repetition_penalty}
-    with torch.inference_mode():
+    with torch.no_grad() if bf16 else torch.inference_mode():
         output = loaded.generate(ids, **options)
     added = continuation(tokenizer, output[0].tolist(), ids.shape[1])
     return {"text": prompt + added, "continuation": added, "tokens": output.shape[1] - ids.shape[1]}
@@ -124,6 +131,7 @@ def fill_text(
     return {"fillings": [asdict(filling) for filling in fillings]}
 
 
+@with_bf16
 def score_texts(
     model: str | Path,
     *,
@@ -132,6 +140,7 @@ def score_texts(
     encoding: str | None = None,
     batch_size: int = 16,
     int8: bool = False,
+    bf16: bool = False,
 ) -> dict[str, Any]:
     """The log-probability of each text, or of each line of a file.
 
@@ -140,8 +149,9 @@ def score_texts(
         text: The texts to score.
         file: A file with one text on each line, in place of them.
         encoding: The file's encoding, such as cp1252. By default UTF-8.
-        batch_size: Texts at a time.
+        batch_size: Texts at a time, or fewer if they have more than 512 tokens.
         int8: Multiply in 8-bit integers on the CPU: faster, and slightly less exact.
+        bf16: Multiply in bfloat16, on a processor or GPU that has instructions for it.
     """
     if (text is None) == (file is None):
         raise ValueError("Pass either --text or --file.")

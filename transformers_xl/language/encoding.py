@@ -39,7 +39,7 @@ def tokenizer_facts(tokenizer: PreTrainedTokenizerBase) -> list[object]:
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
     else:
         rules = [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)]
-    options = ("corpus_split", "keep_newlines", "split_special_tokens")
+    options = ("corpus_split", "keep_newlines", "split_special_tokens", "exact_ties")
     tokens = [getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "sep", "unk")]
     settings = [getattr(tokenizer, name, None) for name in options]
     return [type(tokenizer).__name__, rules, tokens, settings, tokenizer.init_kwargs.get("cut_symbols")]
@@ -84,19 +84,24 @@ def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
         for index, (text, ends_line) in enumerate(document)
     )
     if unit is None:  # XLNet's.
-        in_document = False
+        in_document, is_blank, starts_line = False, True, True
         for texts, tags in _batches(pieces):
-            for text, ids, (_, begins) in zip(texts, _encode(tokenizer, *texts), tags, strict=True):
-                end = [tokenizer.convert_tokens_to_ids("<eod>")] if in_document and not ids else []
+            for text, ids, (ends_line, begins) in zip(texts, _encode(tokenizer, *texts), tags, strict=True):
+                is_blank = not ids and (is_blank or starts_line)
+                end = [tokenizer.convert_tokens_to_ids("<eod>")] if in_document and is_blank and ends_line else []
                 yield ids + end, begins, count_unknown(tokenizer, text, ids)
-                in_document = bool(ids)
+                in_document, starts_line = not is_blank if ends_line else in_document, ends_line
         return
     sample = list(islice(source.lines(unit), SAMPLE_LINES))
     spelled_out = source.spelled_out is None and tokenizer.is_spelled_out(sample)
-    has_line_end = bool(tokenizer.encode_lines([""])[0])
+    marks, starts_line = len(tokenizer.encode_lines([""])[0]), True
+    start_marks = int(marks == 2)
     for texts, tags in _batches(pieces):
         for text, ids, (ends_line, begins) in zip(texts, tokenizer.encode_lines(texts, spelled_out), tags, strict=True):
-            yield ids[:-1] if has_line_end and not ends_line else ids, begins, count_unknown(tokenizer, text, ids)
+            # Only the first and the last piece of a long line get the marks that go around a line.
+            ids = ids[0 if starts_line else start_marks : None if ends_line or not marks else -1]
+            yield ids, begins, count_unknown(tokenizer, text, ids)
+            starts_line = ends_line
 
 
 def _verbatim(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from ..reading.files import PathLike
 from ..reading.tables import check_reading_options
 from ..runs.loading import load_config, load_trained, with_overrides
+from ..runs.precision import with_bf16
 from ..runs.supported import refuse_unused
 from .corpus import Corpus
 from .job_data import DataOptions, fit_to_model, tokenizer_of
@@ -16,6 +17,7 @@ from .sources import Paths
 from .streams import NextTokenObjective, Streams
 
 
+@with_bf16
 def evaluate_file(
     model: PathLike,
     file: Paths | None = None,
@@ -37,6 +39,7 @@ def evaluate_file(
     dynamic_learning_rate: float = DynamicEvaluation.learning_rate,
     dynamic_decay: float = DynamicEvaluation.decay,
     int8: bool = False,
+    bf16: bool = False,
 ) -> dict[str, Any]:
     """The loss of a language model on a corpus. Lengths that are not given are the model's test settings.
 
@@ -60,6 +63,7 @@ def evaluate_file(
         dynamic_learning_rate: How fast to learn.
         dynamic_decay: How fast to return to the original weights.
         int8: Multiply in 8-bit integers on the CPU, which is faster and changes the results slightly.
+        bf16: Multiply in bfloat16, on a processor or GPU that has instructions for it.
     """
     if int8 and dynamic:
         raise ValueError("--dynamic needs weights that can learn, so it does not go with --int8.")

@@ -209,7 +209,7 @@ def pretrain(
             raise ValueError(
                 "Pretraining finds words and separators by the tokenizer that made the ids. Pass --tokenizer."
             )
-        return XLNetTokenizer.from_text(source.lines(), vocab_size or sizes["vocab_size"])
+        return XLNetTokenizer.from_text(source.lines(), vocab_size or sizes["vocab_size"], grow=not vocab_size)
 
     def make_objectives(config: PreTrainedConfig, loaded_tokenizer: object) -> tuple[Objective, Objective]:
         if config.mem_len is None:  # The Hub's configs keep everything, which would grow without end here.

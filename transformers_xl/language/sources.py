@@ -9,13 +9,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from ..reading.files import File, PathLike, json_records
 from ..reading.tables import JSON_FORMATS, RECORD_FORMATS, SPREADSHEETS, column_texts
 
 MAX_PIECE = 2**16
 """A longer line, such as all of text8, is read in pieces."""
+_ROW_LINE = re.compile(rf"[^\n]{{0,{MAX_PIECE - 1}}}[\s\S]")
+"""What `readline(MAX_PIECE)` would give, without a copy of the row in a file object."""
 SAMPLE_LINES = 100
 TABLES = (".csv", ".tsv", *RECORD_FORMATS, *SPREADSHEETS)
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -151,13 +153,14 @@ class Source:
     def verbatim(self) -> Iterator[Iterable[str]]:
         """Each document as it is, in parts of a bounded size."""
         for document in self._documents():
-            yield [document] if isinstance(document, str) else _parts(document)
+            yield _slices(document) if isinstance(document, str) else _parts(document)
 
     def by_line(self, unit: str | None = None) -> Iterator[Iterable[Piece]]:
         """Each document a line at a time, for a tokenizer of this `unit`."""
         for document in self._documents():
             if isinstance(document, str):
-                yield [(line, True) for line in document.replace("\r\n", "\n").removesuffix("\n").split("\n")]
+                lines = _ROW_LINE.finditer(document.replace("\r\n", "\n").removesuffix("\n") + "\n")
+                yield _cut_lines(line[0] for line in lines)
             else:
                 yield _pieces(document, unit, bool(self.spelled_out))
 
@@ -199,6 +202,10 @@ def _listed(names: list[str]) -> str:
     return " + ".join(names) if len(names) < 4 else f"{names[0]} + {len(names) - 1} more"
 
 
+def _slices(text: str) -> Iterator[str]:
+    return (text[start : start + MAX_PIECE] for start in range(0, len(text), MAX_PIECE))
+
+
 def _parts(file: File) -> Iterator[str]:
     with file.open(newline="") as text:
         yield from iter(partial(text.read, MAX_PIECE), "")
@@ -209,14 +216,15 @@ def _pieces(file: File, unit: str | None, spelled_out: bool = False) -> Iterator
     if spelled_out and not (spelling := _spelling(file)):
         raise ValueError(f"{file} is not spelled out as enwik8 (104 105 32) or text8 (h i _) is.")
     with file.open(errors=errors) as text:
-        for piece, ends_line in _cut_lines(text):
+        for piece, ends_line in _cut_lines(iter(partial(text.readline, MAX_PIECE), "")):
             yield _spelled(file, piece, spelling, errors) if spelling else piece, ends_line
 
 
-def _cut_lines(file: IO[str]) -> Iterator[Piece]:
-    pending = file.readline(MAX_PIECE)
+def _cut_lines(parts: Iterator[str]) -> Iterator[Piece]:
+    """`parts` are lines with their ends, or parts of long lines."""
+    pending = next(parts, "")
     while pending:
-        following = file.readline(MAX_PIECE)
+        following = next(parts, "")
         if pending.endswith("\n") or not following:
             yield pending.removesuffix("\n"), True
             pending = following

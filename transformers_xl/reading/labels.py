@@ -26,6 +26,8 @@ def label_names(task: Task, reading: Reading) -> list[str]:
     if not task.has_classes:
         return []
     if listed := task.classes or task.labels or reading.classes:
+        if len(listed) > MAX_LABELS:
+            raise ValueError(f"{reading.source} lists {len(listed):,} classes, and the limit is {MAX_LABELS:,}.")
         return list(listed)
     first_seen: dict[str, tuple[str, str]] = {}
     for example in reading.examples:

@@ -1,20 +1,30 @@
 """Building a model from a preset, or loading one, with errors that name the cause."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import patch_environment
+from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ..inference.quantization import quantize
 from ..saving import recover
 from ..tasks.adapters import adapted_class, adapter_settings, whole_model_at
+from ..tokenization.damaged_files import TOKENIZER_CHECKS, FileChecks, naming_damaged_files, read_json_object
+from ..tokenization.letter_case import is_lower_case
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .presets import Preset
+
+WEIGHT_CHECKS: FileChecks = {
+    "*.safetensors": partial(safe_open, framework="pt"),
+    "pytorch_model*.bin": partial(torch.load, map_location="cpu", weights_only=True),
+    **dict.fromkeys(("*.index.json", "adapter_config.json", "generation_config.json"), read_json_object),
+}
 
 
 def locate(name: str | Path) -> str:
@@ -26,10 +36,11 @@ def locate(name: str | Path) -> str:
     return text
 
 
-def _from_folder_or_hub(auto_class: Any, name: str | Path) -> Any:
+def _from_folder_or_hub(auto_class: Any, name: str | Path, checks: FileChecks) -> Any:
     """A mistyped folder is looked up on the Hub, and offline that ends in a message about the connection alone."""
     try:
-        return auto_class.from_pretrained(str(name))
+        with naming_damaged_files(name, checks):
+            return auto_class.from_pretrained(str(name))
     except OSError as error:
         if Path(name).exists():
             raise
@@ -40,10 +51,16 @@ def load_tokenizer(name: str | Path) -> Any:
     """Load a saved tokenizer, or XLNet's from a `spiece.model` or a folder that holds only its files."""
     path = Path(locate(name))
     if path.is_file() and path.suffix == ".model":
-        return XLNetTokenizer(path)
+        return _in_its_letter_case(partial(XLNetTokenizer, path))
     if path.is_dir() and not any((path / file).exists() for file in ("tokenizer_config.json", "config.json")):
-        return XLNetTokenizer.from_pretrained(path)
-    return _from_folder_or_hub(AutoTokenizer, name)
+        return _in_its_letter_case(partial(XLNetTokenizer.from_pretrained, path))
+    return _from_folder_or_hub(AutoTokenizer, name, TOKENIZER_CHECKS)
+
+
+def _in_its_letter_case(load: Callable[..., Any]) -> Any:
+    """No setting comes with a bare vocabulary. One without any capital would make each capital an `<unk>`."""
+    tokenizer = load()
+    return load(do_lower_case=True) if is_lower_case(tokenizer.get_vocab()) else tokenizer
 
 
 def with_overrides(config: PreTrainedConfig, overrides: Mapping[str, object]) -> PreTrainedConfig:
@@ -62,9 +79,11 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
         raise ValueError(
             f"{path} is no model folder: it has no config.json. Original checkpoints need `convert` first."
         )
-    config = _from_folder_or_hub(AutoConfig, name)
-    if adapters := adapter_settings(name):
-        config.architectures = [adapted_class(adapters)]
+    checks = dict.fromkeys(("config.json", "adapter_config.json"), read_json_object)
+    config = _from_folder_or_hub(AutoConfig, name, checks)
+    with naming_damaged_files(name, checks):
+        if adapters := adapter_settings(name):
+            config.architectures = [adapted_class(adapters)]
     return with_overrides(config, overrides or {})
 
 
@@ -94,7 +113,11 @@ def load_for_training(
         return auto_class.from_config(config, dtype=torch.float32)
     # A file that stayed mapped could not be replaced on Windows, and the run may replace this one.
     options = {"dtype": torch.float32, "disable_mmap": True, "ignore_mismatched_sizes": new_head}
-    with whole_model_at(name) as folder, patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+    with (
+        naming_damaged_files(name, WEIGHT_CHECKS),
+        whole_model_at(name) as folder,
+        patch_environment(fsdp_cpu_ram_efficient_loading="false"),
+    ):
         model, info = auto_class.from_pretrained(folder, config=config, output_loading_info=True, **options)
     for key, *_ in info["mismatched_keys"]:
         if key.startswith(model.base_model_prefix + "."):
@@ -106,13 +129,15 @@ def load_for_training(
 def load_trained(auto_class: Any, name: str | Path, config: Any = None, int8: bool = False, **options: Any) -> Any:
     """Load a model for inference, which must have all its weights, onto the default device, or as `int8` on the CPU."""
     config = config or load_config(name)
-    with whole_model_at(name) as folder:
+    device = default_device()
+    if torch.is_autocast_enabled(device.type):  # Only the matmuls are narrow then, whatever type the file has.
+        options.setdefault("dtype", torch.float32)
+    with naming_damaged_files(name, WEIGHT_CHECKS), whole_model_at(name) as folder:
         model, info = auto_class.from_pretrained(folder, config=config, output_loading_info=True, **options)
     missing = sorted(key for key in info["missing_keys"] if not key.endswith("mask_emb") or model.can_generate())
     if missing:
         saved = (config.architectures or ["model"])[0]
         raise ValueError(f"{name} is a {saved} and lacks the weights of {type(model).__name__}, such as {missing[0]}.")
-    device = default_device()
     return quantize(model) if int8 else model.to(device)
 
 

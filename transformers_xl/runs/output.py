@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..hub.cards import CARD, model_card
+from ..hub.cards import CARD, model_card, tokenizer_details
 from ..hub.model_files import TOKENIZER_FILES, free_name
 from ..saving import commit, files_in
 from .checkpoints import ResumingTrainer
@@ -69,7 +69,7 @@ def save(
         settings |= {name: getattr(args, name) for name in CARD_SETTINGS}
         model: Any = trainer.model
         details: dict[str, Any] = {"results": scores, "settings": settings, **card}
-        model_card(model.config, has_tokenizer=trainer.processing_class is not None, **details).save(staging / CARD)
+        model_card(model.config, **tokenizer_details(trainer.processing_class), **details).save(staging / CARD)
         draw_loss(trainer.state.log_history, staging / CURVE)
         extras += [CARD, RESULTS, CURVE]
     ours = written_by_us(folder)

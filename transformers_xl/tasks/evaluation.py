@@ -7,6 +7,7 @@ from ..reading.files import PathLike
 from ..reading.labels import with_label_ids
 from ..reading.task_data import TaskData
 from ..runs.loading import load_config
+from ..runs.precision import with_bf16
 from ..runs.supported import refuse_unused
 from .catalogue import task_named
 from .models import model_labels, set_labels, trained_format, unused_options, with_columns
@@ -14,6 +15,7 @@ from .overview import say_what_was_labelled
 from .runner import score_parts
 
 
+@with_bf16
 def evaluate_task(
     model: PathLike,
     task: str,
@@ -37,6 +39,7 @@ def evaluate_task(
     max_eval_samples: int | None = None,
     batch_size: int = 16,
     int8: bool = False,
+    bf16: bool = False,
 ) -> dict[str, Any]:
     """A fine-tuned model's official metrics on a task's split, or on a file.
 
@@ -63,8 +66,9 @@ def evaluate_task(
         doc_stride: Tokens that neighbouring windows share.
         long_documents: Read whole texts, in segments, with memory.
         max_eval_samples: Use only the first N examples.
-        batch_size: Rows at a time.
+        batch_size: Rows at a time, or fewer if they have more than 512 tokens.
         int8: Multiply in 8-bit integers on the CPU. That is faster, and changes the results slightly.
+        bf16: Multiply in bfloat16, on a processor or GPU that has instructions for it.
     """
     options = dict(locals())
     config = load_config(model)

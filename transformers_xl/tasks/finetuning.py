@@ -319,5 +319,5 @@ def _tokenizer(name: PathLike | None, recipe: Preset | None, examples: Sequence[
     if recipe.model_type == "xlnet":
         if name is not None:
             raise ValueError(f"--tokenizer {name} is for Transformer-XL. Name a saved one, or none to train one.")
-        return XLNetTokenizer.from_text(texts, recipe.data["vocab_size"])
+        return XLNetTokenizer.from_text(texts, recipe.data["vocab_size"], grow=True)
     return TransfoXLTokenizer.from_text(texts, str(name or recipe.data["tokenizer"]))

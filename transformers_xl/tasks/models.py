@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
+from ..reading.labels import MAX_LABELS
 from ..runs.loading import load_for_training, load_tokenizer, load_trained
 from ..tokenization.base import NO_LENGTH_LIMIT
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
@@ -115,6 +116,8 @@ def _listed_classes(task: Task, labels: Sequence[str]) -> tuple[str, ...]:
     names = tuple(str(name).strip() for name in (words[0].split(",") if len(words) == 1 else words))
     if not task.has_classes and task.kind != "choice":
         raise ValueError(f"--labels names classes, and the task {task.name} has none.")
+    if len(names) > MAX_LABELS:
+        raise ValueError(f"--labels names {len(names):,} classes, and the limit is {MAX_LABELS:,}.")
     if len(set(names)) < max(len(names), 2) or not all(names):
         raise ValueError(f"--labels needs two or more different names, not {list(names)}.")
     if task.labels and set(names) != set(task.labels):

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 from tqdm.auto import tqdm
 
+from ..inference.batching import chunks
 from ..reading.files import PathLike
 from ..reading.findings import Example, Reading
 from ..reading.readers import read_examples
@@ -16,12 +17,13 @@ from ..reading.tables import Source
 from ..reading.task_data import TaskData
 from ..reading.writing import check_target, plain, write_table
 from ..runs.loading import load_config
+from ..runs.precision import with_bf16
 from ..runs.supported import refuse_unused
 from .catalogue import Task, task_named
 from .formats.base import Prediction, TaskFormat
 from .models import model_labels, set_labels, task_of, trained_format, unused_options, with_columns
 from .overview import say_what_was_read
-from .runner import PREDICTION_CHUNK, predict_examples, warn_if_cut
+from .runner import predict_examples, warn_if_cut
 
 SHOWN_INPUTS = ("id", "text", "text_pair", "question", "words")
 """A row has these under their own names, whatever the file calls them."""
@@ -29,6 +31,7 @@ SUBMITTED_BY_NAME = ("mnli", "qnli", "rte")
 STSB_RANGE = (0.0, 5.0)
 
 
+@with_bf16
 def predict(
     model: PathLike,
     file: PathLike | None = None,
@@ -52,6 +55,7 @@ def predict(
     long_documents: bool | None = None,
     batch_size: int = 16,
     int8: bool = False,
+    bf16: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Predict for each row of a file or a data set. Every row comes back, in order, with its columns.
@@ -78,8 +82,9 @@ def predict(
         max_length: Tokens in an input, a window or a segment.
         doc_stride: Tokens that neighbouring windows share.
         long_documents: Read whole texts, in segments, with memory.
-        batch_size: Rows at a time.
+        batch_size: Rows at a time, or fewer if they have more than 512 tokens.
         int8: Multiply in 8-bit integers on the CPU. That is faster, and changes the results slightly.
+        bf16: Multiply in bfloat16, on a processor or GPU that has instructions for it.
         overwrite: Replace an output file that exists.
     """
     options = dict(locals())
@@ -148,7 +153,7 @@ class Inputs:
         say_what_was_read("Input", self.reading, self.count)
         examples = self._examples(Reading())
         with tqdm(total=self.count, desc="Rows", leave=False, disable=None) as bar:
-            while chunk := list(islice(examples, PREDICTION_CHUNK)):
+            for chunk in chunks(examples, form.size_of):
                 empty = [form.blank(example) if blanks else None for example in chunk]
                 readable = [example for example, blank in zip(chunk, empty, strict=True) if blank is None]
                 predicted = predict_examples(form, readable, batch_size)

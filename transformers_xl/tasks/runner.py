@@ -12,18 +12,23 @@ from accelerate.utils import gather_object, send_to_device
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from ..inference.batching import chunks, token_batches
 from ..reading.findings import Example
 from .catalogue import WHOLE_TEXT_KINDS
 from .formats.base import Feature, Outputs, TaskFormat
 
 logger = logging.getLogger(__name__)
-PREDICTION_CHUNK = 4096
-"""Examples are encoded, sorted by length and decoded this many at a time, which bounds the outputs in memory."""
 
 
 def feature_length(feature: Feature) -> int:
     ids = feature["input_ids"]
     return max(map(len, ids)) if isinstance(ids[0], list) else len(ids)
+
+
+def _padded_tokens(feature: Feature) -> int:
+    """Each option of a multiple choice is a row of its own."""
+    ids = feature["input_ids"]
+    return feature_length(feature) * (len(ids) if isinstance(ids[0], list) else 1)
 
 
 def is_cut(features: Sequence[Feature]) -> bool:
@@ -39,13 +44,10 @@ def warn_if_cut(cut: int, total: int, form: TaskFormat) -> None:
 @torch.no_grad()
 def run_features(form: TaskFormat, features: Sequence[Feature], batch_size: int, progress: Any = None) -> list[Outputs]:
     """The model's outputs for each feature. Features of like length go together."""
-    if batch_size < 1:
-        raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
     model = form.model
     no_cache = {"use_cache": False} if model.config.model_type in ("xlnet", "transfo-xl") else {}
-    order, outputs = sorted(range(len(features)), key=lambda index: -feature_length(features[index])), {}
-    for first in range(0, len(order), batch_size):
-        chosen = order[first : first + batch_size]
+    outputs = {}
+    for chosen in token_batches(list(map(_padded_tokens, features)), batch_size):
         batch = send_to_device(form.collate([features[index] for index in chosen]), model.device)
         output = model(**batch, **no_cache, return_dict=True)
         arrays = {name: _array(value) for name, value in output.items() if torch.is_tensor(value)}
@@ -78,8 +80,7 @@ def predict_examples(form: TaskFormat, examples: Sequence[Example], batch_size: 
     results = []
     form.model.eval()
     with tqdm(total=len(share), desc="Predicting", leave=False, disable=None) as bar:
-        for first in range(0, len(share), PREDICTION_CHUNK):
-            chunk = [examples[index] for index in share[first : first + PREDICTION_CHUNK]]
+        for chunk in chunks(map(examples.__getitem__, share), form.size_of):
             by_example = form.encode(chunk)
             flat = [feature for features in by_example for feature in features]
             bar.total += len(flat) - len(chunk)  # A long passage has several windows.

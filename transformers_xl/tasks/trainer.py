@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from ..inference.batching import chunks
 from ..modeling.checks import IGNORE_INDEX
 from ..reading.findings import Example
 from ..runs.checkpoints import ResumingTrainer
@@ -21,7 +22,6 @@ from .formats.base import TaskFormat
 from .overview import class_counts
 from .runner import feature_length, is_cut, score_parts, warn_if_cut
 
-ENCODING_BATCH = 1000
 NOT_FOR_TRAINING = ("starts", "stops", "tagged")
 _LAYER = re.compile(r"\.(?:layer|layers|h|block)\.(\d+)\.")
 
@@ -29,8 +29,8 @@ _LAYER = re.compile(r"\.(?:layer|layers|h|block)\.(\d+)\.")
 def training_features(form: TaskFormat, examples: Sequence[Example]) -> tuple[Any, int]:
     """The features as an Arrow table, and the number of examples that were cut."""
     tables, cut = [], 0
-    for first in tqdm(range(0, len(examples), ENCODING_BATCH), "Tokenizing", leave=False, disable=None):
-        by_example = form.encode(examples[first : first + ENCODING_BATCH])
+    for chunk in chunks(tqdm(examples, "Tokenizing", leave=False, disable=None), form.size_of):
+        by_example = form.encode(chunk)
         cut += sum(map(is_cut, by_example))
         rows = [
             {name: value for name, value in feature.items() if name not in NOT_FOR_TRAINING}

@@ -20,6 +20,9 @@ Outputs = dict[str, NDArray[Any]]
 """What a model returned for one feature."""
 Prediction = dict[str, Any]
 TOKEN_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
+CHARACTERS_PER_TOKEN = 4
+WORD_MARGIN = 128
+"""More tokens than a word has, so a cut this far away changes none of those that are kept."""
 PADDING = {"labels": IGNORE_INDEX, "p_mask": 1}
 
 
@@ -54,6 +57,14 @@ class TaskFormat:
         """A training feature's tokens and its target, for a person to read."""
         raise NotImplementedError
 
+    def size_of(self, example: Example) -> int:
+        """A measure of the RAM that an example takes on its way through the model: its characters and its outputs."""
+        texts = [example.get(name, "") for name in ("text", "text_pair", "question", "context")]
+        options, words = example.get("options", ()), example.get("words", ())
+        characters = sum(map(len, texts)) * max(len(options), 1) + sum(map(len, [*options, *words])) + len(words)
+        tokens = characters // CHARACTERS_PER_TOKEN if self.task.kind == "tagging" else 1
+        return characters + tokens * self.model.config.num_labels // CHARACTERS_PER_TOKEN
+
     def collate(self, features: Sequence[Feature]) -> dict[str, Tensor]:
         """Pad to the longest, on the right, so that positions need no shift. Only what the model names is passed."""
         accepted = inspect.signature(self.model.forward).parameters
@@ -72,6 +83,8 @@ class TaskFormat:
         options = {"truncation": True, "max_length": self.max_length, "verbose": False, **options}
         if len(texts) == 2 and options["truncation"] is True:
             texts = tuple(map(list, zip(*map(self._bounded, *texts), strict=True)))
+        elif options["truncation"] is True and not options.get("is_split_into_words"):
+            texts = (list(map(self._kept_part, texts[0])),)
         encoded = self.tokenizer(*texts, **options)
         features = [
             {name: encoded[name][index] for name in TOKEN_INPUTS if name in encoded} | {"cut": bool(row.overflowing)}
@@ -81,6 +94,17 @@ class TaskFormat:
             if not feature["input_ids"]:  # An empty text, and a tokenizer that adds nothing.
                 feature |= {name: [0] for name in TOKEN_INPUTS if name in feature}
         return features, encoded
+
+    def _kept_part(self, text: str) -> str:
+        """Enough of a long text to give the same tokens after truncation. The tokenizer would encode all of it."""
+        keep = self.max_length + WORD_MARGIN
+        size = 2 * CHARACTERS_PER_TOKEN * keep
+        while 4 * size < len(text):
+            part = text[-size:] if self.tokenizer.truncation_side == "left" else text[:size]
+            if len(self.tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"]) > keep:
+                return part
+            size *= 4
+        return text
 
     def _bounded(self, *pair: str) -> list[str]:
         """The tokenizer pairs each piece that it cuts from one text with each from the other, which is quadratic.

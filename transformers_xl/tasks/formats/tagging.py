@@ -18,7 +18,7 @@ from ..metrics import EntityMetric, class_report, entities
 from .base import Feature, Outputs, Prediction, TaskFormat, softmax
 
 _STOPS = frozenset(",.，。、")
-_INITIALS = re.compile(r"(?<!\w)(\w\.){2,}$")
+_INITIALS = re.compile(r"(?<!\w)\w\.\w\.$")
 
 
 def _words(example: Example) -> tuple[list[str], list[tuple[int, int]]]:
@@ -137,7 +137,11 @@ def _without_touching_stops(text: str, spans: Sequence[tuple[int, int]], first: 
         start, end = spans[word]
         return text[start:end] in _STOPS and len(text[max(start - 1, 0) : end + 1].strip()) > 1
 
-    while first < stop and touches(stop - 1) and not _INITIALS.search(text[spans[first][0] : spans[stop - 1][1]]):
+    def ends_initials(word: int) -> bool:
+        end = spans[word][1]
+        return bool(_INITIALS.search(text[max(spans[first][0], end - len(" U.S.")) : end]))
+
+    while first < stop and touches(stop - 1) and not ends_initials(stop - 1):
         stop -= 1
     while first < stop and touches(first):
         first += 1

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from numpy.typing import NDArray
 
@@ -85,10 +86,19 @@ class MultiLabelFormat(_TextFormat):
         return multi_label_scores([row["labels"] for row in predictions], true, self.names)
 
     def show(self, feature: Feature) -> tuple[list[str], str]:
-        return self._tokens(feature["input_ids"]), str([self.names[i] for i in np.flatnonzero(feature["labels"])])
+        return self._tokens(feature["input_ids"]), str([self.names[index] for index in feature["labels"]])
 
-    def _target(self, labels: Sequence[int]) -> list[float]:
-        return [float(index in labels) for index in range(len(self.names))]
+    def collate(self, features: Sequence[Feature]) -> dict[str, torch.Tensor]:
+        """A feature has only the ids of its classes, since a 0 or 1 for each of thousands would fill the RAM."""
+        batch = super().collate([{name: own[name] for name in own if name != "labels"} for own in features])
+        if "labels" in features[0]:
+            batch["labels"] = torch.zeros(len(features), len(self.names))
+            for row, feature in zip(batch["labels"], features, strict=True):
+                row[feature["labels"]] = 1
+        return batch
+
+    def _target(self, labels: Sequence[int]) -> list[int]:
+        return sorted(set(labels))
 
     def _nothing(self) -> Prediction:
         return {"labels": []}
