@@ -116,7 +116,7 @@ def convert(
         converted = reading.converted
         weights, config = checked_weights(converted), converted.config
         vocabulary = find_vocabulary(found, config.model_type, settings, has_own=reading.origin == "nvidia")
-        tokenizer = vocabulary and make_tokenizer(vocabulary, found, config, settings)
+        tokenizer = make_tokenizer(vocabulary, found, config, settings) if vocabulary else None
     if tokenizer is None:
         settings.notes.append("No vocabulary was found, so this is the model alone. Pass --vocab to add its tokenizer.")
     if reading.left_out:
@@ -158,8 +158,8 @@ def convert(
 def _read(source: Source, settings: Settings) -> _Reading:
     if MEGATRON_FILE.fullmatch(source.path.name):
         raise ConversionError(
-            f"{source.path.name} is a Megatron checkpoint, as THUDM's Chinese-Transformer-XL is. Those models have GELU, "
-            "biases in attention and a last layer norm, so they compute otherwise than Transformer-XL."
+            f"{source.path.name} is a Megatron checkpoint, as THUDM's Chinese-Transformer-XL is. Those models have "
+            "GELU, biases in attention and a last layer norm, so they compute otherwise than Transformer-XL."
         )
     pickled = read_torch_file(source.path) if source.kind == "pytorch" else None
     if pickled is not None:

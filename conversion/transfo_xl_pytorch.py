@@ -26,8 +26,8 @@ def from_authors(checkpoint: Checkpoint, modules: dict[str, dict[Any, Any]], set
         value = modules.get(module, {}).get(name)
         if not isinstance(value, kind):
             raise ConversionError(
-                f"This is no whole model of the authors' PyTorch code, and no checkpoint of NVIDIA's: it has no setting "
-                f"{name}. A bare state dict does not say how its model computes."
+                f"This is no whole model of the authors' PyTorch code, and no checkpoint of NVIDIA's: it has no "
+                f"setting {name}. A bare state dict does not say how its model computes."
             )
         return value
 

@@ -63,7 +63,9 @@ def _xlnet(path: Path, settings: Settings) -> XLNetTokenizer:
     def load(**options: Any) -> Any:
         if path.name == "tokenizer.json":  # Its folder may hold added tokens.
             return XLNetTokenizer.from_pretrained(path.parent, **options)
-        return XLNetTokenizer(**{"tokenizer_file" if path.suffix == ".json" else "vocab": path}, **options)
+        if path.suffix == ".json":
+            return XLNetTokenizer(tokenizer_file=path, **options)
+        return XLNetTokenizer(path, **options)
 
     plain = load()
     pieces = plain.convert_ids_to_tokens(list(range(len(plain))))

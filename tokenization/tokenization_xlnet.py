@@ -74,7 +74,7 @@ class XLNetTokenizer(RecurrentTokenizer, transformers.XLNetTokenizer):
         if (options.get("sp_model_kwargs") or {}).get("enable_sampling"):
             raise ValueError("XLNetTokenizer does not sample segmentations. Remove sp_model_kwargs.")
         is_ours = _has_our_normalizer(options)
-        # A folder from an earlier release lacks this setting, and keeps its ids. A bare list was never Sentence Piece's.
+        # A folder from an earlier release lacks this setting, and keeps its ids. A bare list is not Sentence Piece's.
         is_new = not (is_ours or isinstance(vocab, list) or options.get("tokenizer_object"))
         self.exact_ties = bool(options.setdefault("exact_ties", is_new))
         if options.get("backend") and options.get("tokenizer_file") and not is_ours:  # Only version 5 writes `backend`.

@@ -93,7 +93,7 @@ def fill_blanks(
 
 
 def _filled(parts: list[str], pieces: list[str], tokenizer: PreTrainedTokenizerBase) -> str:
-    """Put a piece between each two parts of the user's text. One that begins no word goes on with the word before it."""
+    """Put a piece between each two parts of the user's text. One that begins no word joins the word before it."""
     text, run = parts[0], []
     for index, (piece, following) in enumerate(zip(pieces, parts[1:], strict=True), start=1):
         run.append(piece)
