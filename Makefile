@@ -2,38 +2,45 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PEER = .venv-transformers4
+KERNELS = $(wildcard transformers_xl/native/csrc/*)
 CONSTRAINTS ?= constraints.txt
 INSTALL = -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test test-oldest quick lint resolve bench
+.PHONY: demo test test-slow test-oldest quick lint resolve bench
 
 demo: $(VENV)/base-installed
 	$(BIN)/transformers-xl demo
 
 test: $(VENV)/test-installed
-	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+# Several processes, compilers, sanitizers and longer training.
+test-slow: $(VENV)/test-installed
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+	$(MAKE) test test-slow VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
 # The models, the tokenizers and the stored files, without the slowest tests.
 quick: $(VENV)/test-installed
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not subprocess" tests/modeling tests/tokenization tests/stored \
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not subprocess and not slow" tests/modeling tests/tokenization tests/stored \
 		-k "not (test_long_documents or test_cuda_rules or test_building_on)" $(ARGS)
 
 lint: $(VENV)/test-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 
 resolve: $(VENV)/test-installed
 	.ci/resolve $(BIN)/uv
 
 bench: $(VENV)/base-installed $(PEER)/installed
+	$(BIN)/python $(INSTALL) --editable '.[bench]'
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 # torch goes first, so that the resolver keeps this build.
-$(VENV)/base-installed: pyproject.toml $(CONSTRAINTS)
+$(VENV)/base-installed: pyproject.toml setup.py $(KERNELS) $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) torch
 	$(BIN)/python $(INSTALL) --editable .

@@ -38,6 +38,12 @@ def seeded():
 
 
 @pytest.fixture
+def without_kernels(monkeypatch):
+    """As on a machine where the C++ kernels are not built."""
+    monkeypatch.setattr("transformers_xl.native.library.load", lambda: None)
+
+
+@pytest.fixture
 def hub(monkeypatch, tmp_path_factory):
     """A Hub on loopback, which this process's clients use."""
     with loopback_hub() as server:

@@ -27,6 +27,7 @@ TRANSFORMERS_STACK = {
     "google",
     "triton",
     "safetensors",
+    "numpy",
 }
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 SOURCES = {
@@ -55,16 +56,17 @@ def test_every_sub_package_is_listed():
 def test_the_sdist_holds_the_tests_and_its_wheel_every_source_file_under_one_name(tmp_path):
     checkout = tmp_path / "checkout"
     for folder in ("transformers_xl", *PARTS, "tests", "docs", "examples", "benchmarks"):
-        shutil.copytree(ROOT / folder, checkout / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / folder, checkout / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     for file in filter(Path.is_file, ROOT.glob("[!.]*")):
         shutil.copy(file, checkout)
-    python("-m", "build", "--no-isolation", "--outdir", tmp_path, checkout)
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path, checkout, CC="false", CXX="false")  # No compiler.
     (wheel,), (sdist,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
     expected = {"/".join(path) for path in SOURCES.values()} | {"transformers_xl/py.typed"}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
     with tarfile.open(sdist) as archive:
         shipped = {name.partition("/")[2] for name in archive.getnames()}
-    needed = [file for folder in ("tests", "docs", "examples", "benchmarks") for file in (checkout / folder).rglob("*")]
+    folders = "tests", "docs", "examples", "benchmarks", "transformers_xl/native/csrc"
+    needed = [file for folder in folders for file in (checkout / folder).rglob("*")]
     assert {"Makefile", "constraints.txt", *(str(file.relative_to(checkout)) for file in needed)} <= shipped
 
 
@@ -73,12 +75,12 @@ def test_every_package_that_is_imported_is_declared():
         return {re.match(r"[\w-]+", text)[0].lower().replace("_", "-") for text in requirements}
 
     extras = PYPROJECT["project"]["optional-dependencies"]
-    for_users = names(chain(PYPROJECT["project"]["dependencies"], *(extras[name] for name in extras.keys() - {"test"})))
+    for_users = names(chain(PYPROJECT["project"]["dependencies"], *(extras[name] for name in extras.keys() - {"test", "bench"})))
     scripts = [file for folder in ("tests", "examples", "benchmarks") for file in (ROOT / folder).rglob("*.py")]
     own = {"transformers_xl", *(file.stem for file in scripts), *sys.stdlib_module_names}
     providers, undeclared = importlib.metadata.packages_distributions(), set()
     for file in (*SOURCES, *scripts):
-        declared = for_users if file in SOURCES else for_users | names(extras["test"])
+        declared = for_users if file in SOURCES else for_users | names(extras["test"] + extras["bench"])
         for module in {name.split(".")[0] for name in imports(file)} - own:
             if not names(providers.get(module, [module])) & declared:
                 undeclared.add(f"{module} in {file.relative_to(ROOT)}")

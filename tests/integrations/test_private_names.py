@@ -29,7 +29,7 @@ OVERRIDES = {
     "MemoryTrainer": "_get_num_items_in_batch _save_rng_state",
     "TaskTrainer": "_get_train_sampler",
     "RegressionTrainer": "_save _load_from_checkpoint _load_best_model",
-    "Int8Linear": "_save_to_state_dict _load_from_state_dict",
+    "Int8Linear": "_apply _load_from_state_dict",
     "QuestionAnsweringPipeline": "_sanitize_parameters _forward",
     "FillMaskPipeline": "_forward",
     "FeatureExtractionPipeline": "_forward",

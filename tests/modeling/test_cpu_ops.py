@@ -7,6 +7,7 @@ from helpers import close, tiny, tokens
 import transformers_xl as xl
 from transformers_xl.modeling.fast import blocked_attention, cpu_ops, fast_modules
 
+pytestmark = pytest.mark.usefixtures("without_kernels")
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch build has no oneDNN")
 
 

@@ -80,7 +80,8 @@ def run(model, segments, attention):
 
 
 @pytest.mark.parametrize("seed", range(160))
-def test_the_fast_path_equals_the_plain_one(seed, monkeypatch):
+def test_the_fast_path_equals_the_plain_one(seed, monkeypatch, without_kernels):
+    """tests/native has the same with the C++ kernels."""
     monkeypatch.setattr(blocked, "block_shape", lambda *_: ([1, 2, 100][seed // 4 % 3], [1, 3, 4, 100][seed % 4]))
     if seed % 3 == 0:  # As for very long inputs.
         monkeypatch.setattr(blocked, "MAX_SHARED_MASK", 0)
