@@ -42,6 +42,16 @@ class LogitsOutput(ModelOutput):
 
 
 @dataclass
+class SegmentedOutput(LogitsOutput):
+    """Of a classifier that read its input in N segments."""
+
+    segment_logits: Tensor | None = None
+    """[B, N, num_labels] what `logits` was pooled from."""
+    segment_lengths: Tensor | None = None
+    """[B, N] each segment's tokens, without the closing ones. It is 0 where a row has ended."""
+
+
+@dataclass
 class LanguageModelOutput(LogitsOutput):
     losses: Tensor | None = None
     """[B, labels per row] each label's loss in position order, zero where it is ignored."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..checks import HostCopy
-from ..outputs import LogitsOutput
+from ..outputs import SegmentedOutput
 from .losses import classification_loss
 from .segments import Segment, cut_into_segments, join_segments, not_compiled, only_callees_compiled
 
@@ -24,13 +24,15 @@ def classify_in_segments(
     labels: HostCopy | None,
     num_items_in_batch: Tensor | int | None,
     skips_ended_rows: bool,
-) -> LogitsOutput:
+    output_segments: bool,
+) -> SegmentedOutput:
     """Run a classifier on each segment of `inputs` [B, L, ...], and pool its logits.
 
     Args:
         closing_len: How many of a text's last tokens (XLNet's `<sep>` `<cls>`) close each of its segments.
         options: Further arguments for each segment's `forward`.
         skips_ended_rows: False keeps the batch size fixed, which suits a compiled model.
+        output_segments: Also return each segment's logits and length.
     """
     tokens: Any = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
     mask = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if mask is None else mask
@@ -43,9 +45,10 @@ def classify_in_segments(
         output = model.forward(**_inputs_of(segment, rows, inputs), mems=mems, use_cache=True, **options)
         outputs.append((rows, output.logits, *(output.hidden_states or ())))
         mems = output.mems
-    logits, hidden_states = _pooled(outputs, segments, mask.shape[1], model.config)
+    logits, hidden_states, by_segment = _pooled(outputs, segments, mask.shape[1], model.config)
     loss = None if labels is None else classification_loss(logits, labels, model.config, num_items_in_batch)
-    return LogitsOutput(loss=loss, logits=logits, hidden_states=hidden_states or None)
+    details = by_segment if output_segments else {}
+    return SegmentedOutput(loss=loss, logits=logits, hidden_states=hidden_states or None, **details)
 
 
 @not_compiled
@@ -58,8 +61,8 @@ def _inputs_of(segment: Segment, rows: Tensor, inputs: dict[str, Tensor | None])
 @not_compiled
 def _pooled(
     outputs: list[tuple[Tensor, ...]], segments: list[Segment], length: int, config: PreTrainedConfig
-) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """The texts' logits and hidden states, from each segment's rows, logits and hidden states.
+) -> tuple[Tensor, tuple[Tensor, ...], dict[str, Any]]:
+    """The texts' logits, hidden states and details by segment, from each segment's rows, logits and hidden states.
 
     A class gets its highest logit in any segment, so evidence counts wherever it lies. A regression gets the mean by
     length. The last segment alone would not do, since the memory reaches only a few segments back.
@@ -73,8 +76,9 @@ def _pooled(
     logits = torch.stack(by_segment)
     lengths = torch.stack([segment.text_lengths for segment in segments]).to(logits.device)[..., None]
     lengths[0].clamp_(min=1)  # An empty text still has its first segment.
+    details = {"segment_logits": logits.transpose(0, 1), "segment_lengths": lengths[..., 0].T}
     if config.problem_type == "regression" or config.num_labels == 1:
         logits = (logits * (lengths / lengths.sum(dim=0)).to(logits)).sum(dim=0)
     else:
         logits = logits.masked_fill(lengths == 0, -torch.inf).amax(dim=0)
-    return logits, tuple(join_segments(list(states), segments, length) for states in by_layer)
+    return logits, tuple(join_segments(list(states), segments, length) for states in by_layer), details

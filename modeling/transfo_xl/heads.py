@@ -179,12 +179,14 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
         resets: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         detach_mems: bool = True,
+        output_segments: bool = False,
     ) -> LogitsOutput:
         """Without `attention_mask`, the `pad_token_id`s at the start and at the end of a row are its padding.
 
         Args:
             labels: [B] classes, or [B, num_labels] numbers, as the config's `problem_type` says.
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
+            output_segments: Also return `segment_logits` and `segment_lengths`, if the input is read in segments.
         """
         batch, length = check_tokens(input_ids, inputs_embeds, self.config)
         mask = text = padding_mask(attention_mask, None, batch, length)
@@ -200,7 +202,7 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
             by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
             each = {"mem_len": mem_len, "output_hidden_states": output_hidden_states, "detach_mems": detach_mems}
             return classify_in_segments(
-                self, by_token, text, mems, 0, each, targets, num_items_in_batch, not is_tracing()
+                self, by_token, text, mems, 0, each, targets, num_items_in_batch, not is_tracing(), output_segments
             )
         if text is None:
             text = cast(Tensor, inputs_embeds if input_ids is None else input_ids).new_ones(batch, length)

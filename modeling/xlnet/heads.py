@@ -58,12 +58,14 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenc
         resets: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         detach_mems: bool = True,
+        output_segments: bool = False,
     ) -> LogitsOutput:
         """Score each class, or predict each number.
 
         Args:
             labels: [B] classes, or [B, num_labels] numbers, as the config's `problem_type` says.
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
+            output_segments: Also return `segment_logits` and `segment_lengths`, if the input is read in segments.
         """
         batch, length = check_tokens(input_ids, inputs_embeds, self.config)
         mask = padding_mask(attention_mask, input_mask, batch, length)
@@ -75,7 +77,7 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenc
             mem_len = (self.config.mem_len or self.config.segment_len or 0) if mem_len is None else mem_len
             each = {"mem_len": mem_len, "output_hidden_states": output_hidden_states, "detach_mems": detach_mems}
             return classify_in_segments(
-                self, by_token, mask, mems, 2, each, targets, num_items_in_batch, not is_tracing()
+                self, by_token, mask, mems, 2, each, targets, num_items_in_batch, not is_tracing(), output_segments
             )
         text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
         switches = use_mems, output_attentions, output_hidden_states
