@@ -10,7 +10,7 @@ from ..runs.loading import load_config
 from ..runs.precision import with_bf16
 from ..runs.supported import refuse_unused
 from .catalogue import task_named
-from .models import model_labels, set_labels, trained_format, unused_options, with_columns
+from .models import model_labels, set_labels, task_of, trained_format, unused_options, with_columns
 from .overview import say_what_was_labelled
 from .runner import score_parts
 
@@ -18,7 +18,7 @@ from .runner import score_parts
 @with_bf16
 def evaluate_task(
     model: PathLike,
-    task: str,
+    task: str | None = None,
     *,
     data_dir: PathLike | None = None,
     file: PathLike | None = None,
@@ -47,7 +47,7 @@ def evaluate_task(
 
     Args:
         model: A model folder or Hub id.
-        task: A benchmark, or classification, multi-label, regression, token-classification or multiple-choice.
+        task: By default the model's own.
         data_dir: A benchmark in its own layout, in place of the Hub's.
         file: The data to score.
         dataset_name: A Hub data set, in place of a file.
@@ -72,8 +72,9 @@ def evaluate_task(
     """
     options = dict(locals())
     config = load_config(model)
+    job = task_named(task) if task else task_of(config)
     columns = (text_column, text_pair_column, label_column)
-    job = with_columns(task_named(task), *columns, config, header=header, labels=labels, separator=label_separator)
+    job = with_columns(job, *columns, config, header=header, labels=labels, separator=label_separator)
     refuse_unused(f"on the task {job.name}", **unused_options(job, options))
     if job.layout == "glue" and split == "test":
         raise ValueError("GLUE's test labels are secret. `predict` writes the file to submit.")

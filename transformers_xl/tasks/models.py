@@ -58,6 +58,11 @@ def remembered(config: PreTrainedConfig | None) -> Mapping[str, Any]:
     return getattr(config, "finetuning", None) or {}
 
 
+def has_task_head(config: PreTrainedConfig) -> bool:
+    """False for a language model, and for a model without a head."""
+    return any(head in (config.architectures or [""])[0] for head in (*TASK_BY_HEAD, "SequenceClassification"))
+
+
 def task_of(config: PreTrainedConfig) -> Task:
     """The task that a model was fine-tuned on, or else the one that its head suits.
 
