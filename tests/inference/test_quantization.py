@@ -105,13 +105,9 @@ def test_hooks_and_adapters_still_act():
         int8.merge_and_unload()
 
 
-def test_what_it_cannot_do_is_refused(tmp_path):
+def test_what_it_cannot_do_is_refused():
     model, ids = MODELS["xlnet"](), tokens(2, 6)
     int8 = quantize(model)
-    for part in (int8, int8.transformer, pickle.loads(pickle.dumps(int8))):
-        with pytest.raises(ValueError, match="Save the float model"):
-            part.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
     with pytest.raises(RuntimeError, match="Export the float model"):
         xl.export(int8)
     with pytest.raises(RuntimeError, match="no gradients"):

@@ -9,6 +9,7 @@ from huggingface_hub import EvalResult, HfApi, ModelCard, ModelCardData
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..display import one_line
+from ..integrations.int8_format import is_int8
 from ..modeling.privacy import open_repository
 from ..modeling.xlnet.config import POOLING_HEADS
 
@@ -101,6 +102,7 @@ def model_card(
         f"{as_text(family)} for {pipeline_tag.replace('-', ' ')}. {as_text(origin)}".strip(),
     ]
     lacking = _what_transformers_lacks(config, keeps_accents) if config.model_type == "xlnet" else ""
+    lacking = "int8 layers of this kind" if is_int8(config) else lacking
     sections += ["## Use", f"```python\n{_snippet(config, architecture, model_id, has_tokenizer, bool(lacking))}\n```"]
     if lacking:
         sections += [f"Plain transformers gives other answers or fails, since it has no {lacking}. Keep the import."]
@@ -166,7 +168,7 @@ def _snippet(
             "# This model has no tokenizer, so it takes token ids.\n" + _FROM_IDS[auto_class == "AutoModelForCausalLM"]
         )
     needs_package |= "pipeline(" in ending
-    remote = ", trust_remote_code=True" if config.model_type == "transfo-xl" else ""
+    remote = ", trust_remote_code=True" if config.model_type == "transfo-xl" and not needs_package else ""
     names = [auto_class, *["AutoTokenizer"] * has_tokenizer, *["pipeline"] * ("pipeline(" in ending)]
     lines = ["import transformers_xl"] * needs_package + [f"from transformers import {', '.join(names)}", ""]
     lines += [_model_id_line(model_id), f"model = {auto_class}.from_pretrained(model_id{remote})"]

@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from transformers.pytorch_utils import Conv1D
 
 from ..native.library import can_read
 from ..native.linear import Weights, multiply
@@ -31,6 +32,17 @@ class Int8Linear(nn.Module):
         self.register_buffer("scale", scale)
         self.register_buffer("bias", None if bias is None else bias.detach().to(torch.float32, copy=True))
         self.sum_rows()
+
+    @classmethod
+    def like(cls, layer: Any) -> Self:
+        """The int8 form of an `nn.Linear` or of GPT-2's `Conv1D`, whose weight is transposed."""
+        return cls(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+
+    @staticmethod
+    def fault_in(integers: Tensor) -> str | None:
+        """Why a stored `int8_weight` cannot be used, if it cannot."""
+        fits = integers.dtype == torch.int8 and integers.min() >= -WEIGHT_LIMIT and integers.max() <= WEIGHT_LIMIT
+        return None if fits else f"int8_weight must hold int8 values between -{WEIGHT_LIMIT} and {WEIGHT_LIMIT}."
 
     def sum_rows(self) -> None:
         """Call this after the state has changed."""
@@ -69,10 +81,11 @@ class Int8Linear(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
         errors, integers = others[-1], state_dict.get(f"{prefix}int8_weight")
-        if f"{prefix}weight" in state_dict:
+        # A saved model has a `weight` beside the integers, which only stops other programs from loading it.
+        if state_dict.pop(f"{prefix}weight", None) is not None and integers is None:
             errors.append(f"{prefix}weight is not int8. Load it into the float model, and quantize that.")
-        elif integers is not None and (integers.min() < -WEIGHT_LIMIT or integers.max() > WEIGHT_LIMIT):
-            errors.append(f"{prefix}int8_weight must lie between -{WEIGHT_LIMIT} and {WEIGHT_LIMIT}.")
+        elif integers is not None and (fault := self.fault_in(integers)):
+            errors.append(prefix + fault)
         else:
             super()._load_from_state_dict(state_dict, prefix, *others)
             self.sum_rows()
@@ -82,6 +95,7 @@ class _ReadOnlyWeight(Tensor):
     """The float32 matrix that a layer stands for. It is computed only when something uses its values."""
 
     layer: Int8Linear
+    _is_hf_initialized = True  # `from_pretrained` would otherwise draw new values for it.
 
     def __new__(cls, layer: Int8Linear) -> Self:
         weight = Tensor._make_wrapper_subclass(cls, (layer.out_features, layer.in_features), dtype=torch.float32)

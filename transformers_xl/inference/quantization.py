@@ -4,8 +4,10 @@ import copy
 from typing import NoReturn, TypeVar
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ..integrations.int8_format import mark_as_int8
 from ..integrations.linear_format import attention_modules
 from ..modeling.transfo_xl.adaptive import AdaptiveSoftmax
 from ..modeling.xlnet.projections import PROJECTIONS, to_linear
@@ -17,8 +19,8 @@ Model = TypeVar("Model", bound=nn.Module)
 def quantize(model: Model) -> Model:
     """A copy of `model` whose linear layers multiply in int8, for inference on a CPU. `model` itself stays as it is.
 
-    The copy is called like the original, `mems` and `generate` included. It cannot be trained, moved to a GPU or
-    written by `save_pretrained`, but it can be pickled, and its `state_dict()` loads into another such copy.
+    The copy is called like the original, `mems` and `generate` included. It cannot be trained or moved to a GPU.
+    `save_pretrained` and `push_to_hub` store it in int8, and `from_pretrained` loads it after `import transformers_xl`.
 
     Args:
         model: Any model made of `nn.Linear`, with its weights on the CPU.
@@ -27,10 +29,7 @@ def quantize(model: Model) -> Model:
         if not parameter.is_cpu:
             raise ValueError(f"int8 is for the CPU, but {name} is on {parameter.device}. Load the model on the CPU.")
     # With the new layers in its memo, `deepcopy` puts them wherever the old ones were and copies no float matrix.
-    layers = {
-        id(layer): Int8Linear(layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
-        for layer in _replaceable_layers(model)
-    }
+    layers = {id(layer): Int8Linear.like(layer) for layer in _replaceable_layers(model)}
     projections = {
         (prefix, name): kernel
         for prefix, attention in attention_modules(model).items()
@@ -44,10 +43,12 @@ def quantize(model: Model) -> Model:
         delattr(attention := quantized.get_submodule(prefix), name)
         setattr(attention, name, Int8Linear(to_linear(name, kernel), None))
     quantized.eval().requires_grad_(False)
+    mark_as_int8(quantized)
+    has_adapters = any(hasattr(module, "peft_config") for module in quantized.modules())
     for module in quantized.modules():
-        vars(module).update(
-            {name: _refuse_saving for name in ("save_pretrained", "push_to_hub") if hasattr(module, name)}
-        )
+        if has_adapters or not isinstance(module, PreTrainedModel):  # Their own formats would lose the int8 layers.
+            savers = [name for name in ("save_pretrained", "push_to_hub") if hasattr(module, name)]
+            vars(module).update(dict.fromkeys(savers, _refuse_saving))
     return quantized
 
 
@@ -68,4 +69,7 @@ def _replaceable_layers(model: nn.Module) -> list[nn.Linear | Conv1D]:
 
 
 def _refuse_saving(*args: object, **kwargs: object) -> NoReturn:
-    raise ValueError("An int8 model has no Hugging Face format. Save the float model, and quantize it after loading.")
+    raise ValueError(
+        "Only a transformers model without adapters can be saved in int8. Merge any adapters before `quantize`, or "
+        "save the float model and quantize it after loading."
+    )

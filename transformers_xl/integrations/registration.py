@@ -27,6 +27,7 @@ from ..native.linear import few_rows_linear
 from ..tokenization.tokenization_transfo_xl import TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .adapters import register_with_peft
+from .int8_format import register_int8
 from .internals import convert_projections_on_loading, forget_config_and_tokenizer, set_auto_class
 from .linear_format import accept_earlier_optimizer_states
 from .pipelines import register_pipelines
@@ -103,6 +104,7 @@ def register() -> None:
     RecurrentPreTrainedModel.before_push = push_card_if_missing
     _attach_extensions()
     accept_earlier_optimizer_states()
+    register_int8()
     register_pipelines()
     register_with_peft()
     check_every_trainer()

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ..inference.quantization import quantize
+from ..integrations.int8_format import is_int8
 from ..saving import recover
 from ..tasks.adapters import adapted_class, adapter_settings, whole_model_at
 from ..tokenization.damaged_files import TOKENIZER_CHECKS, FileChecks, naming_damaged_files, read_json_object
@@ -108,6 +109,8 @@ def load_for_training(
 
     Its weights are float32, since most updates are too small to change a 16-bit number.
     """
+    if is_int8(config):
+        raise ValueError(f"{name} is an int8 model, which cannot be trained. Use the float model that it came from.")
     unset_hf_deepspeed_config()
     if name is None:
         return auto_class.from_config(config, dtype=torch.float32)
@@ -130,15 +133,17 @@ def load_trained(auto_class: Any, name: str | Path, config: Any = None, int8: bo
     """Load a model for inference, which must have all its weights, onto the default device, or as `int8` on the CPU."""
     config = config or load_config(name)
     device = default_device()
-    if torch.is_autocast_enabled(device.type):  # Only the matmuls are narrow then, whatever type the file has.
-        options.setdefault("dtype", torch.float32)
+    if torch.is_autocast_enabled(device.type):
+        if is_int8(config):
+            raise ValueError(f"{name} is an int8 model, so its matmuls cannot be in bfloat16. Leave out --bf16.")
+        options.setdefault("dtype", torch.float32)  # Only the matmuls are narrow, whatever type the file has.
     with naming_damaged_files(name, WEIGHT_CHECKS), whole_model_at(name) as folder:
         model, info = auto_class.from_pretrained(folder, config=config, output_loading_info=True, **options)
     missing = sorted(key for key in info["missing_keys"] if not key.endswith("mask_emb") or model.can_generate())
     if missing:
         saved = (config.architectures or ["model"])[0]
         raise ValueError(f"{name} is a {saved} and lacks the weights of {type(model).__name__}, such as {missing[0]}.")
-    return quantize(model) if int8 else model.to(device)
+    return model if is_int8(config) else quantize(model) if int8 else model.to(device)
 
 
 def default_device() -> torch.device:
