@@ -56,7 +56,9 @@ def test_every_sub_package_is_listed():
 def test_the_sdist_holds_the_tests_and_its_wheel_every_source_file_under_one_name(tmp_path):
     checkout = tmp_path / "checkout"
     for folder in ("transformers_xl", *PARTS, "tests", "docs", "examples", "benchmarks"):
-        shutil.copytree(ROOT / folder, checkout / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+        shutil.copytree(
+            ROOT / folder, checkout / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__", "*.so")
+        )
     for file in filter(Path.is_file, ROOT.glob("[!.]*")):
         shutil.copy(file, checkout)
     python("-m", "build", "--no-isolation", "--outdir", tmp_path, checkout, CC="false", CXX="false")  # No compiler.
@@ -75,7 +77,9 @@ def test_every_package_that_is_imported_is_declared():
         return {re.match(r"[\w-]+", text)[0].lower().replace("_", "-") for text in requirements}
 
     extras = PYPROJECT["project"]["optional-dependencies"]
-    for_users = names(chain(PYPROJECT["project"]["dependencies"], *(extras[name] for name in extras.keys() - {"test", "bench"})))
+    for_users = names(
+        chain(PYPROJECT["project"]["dependencies"], *(extras[name] for name in extras.keys() - {"test", "bench"}))
+    )
     scripts = [file for folder in ("tests", "examples", "benchmarks") for file in (ROOT / folder).rglob("*.py")]
     own = {"transformers_xl", *(file.stem for file in scripts), *sys.stdlib_module_names}
     providers, undeclared = importlib.metadata.packages_distributions(), set()

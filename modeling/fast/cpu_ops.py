@@ -13,9 +13,10 @@ from .layer_kinds import is_bare
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _IS_AMD = "AMD" in str(getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name"))
 # PyTorch multiplies float32 matrices with MKL, which leaves an AMD processor's AVX-512 units idle and reads its
-# memory slowly. oneDNN does neither. With AVX2 alone it loses on the transposed matmuls of the backward pass.
-ONEDNN_FORWARD = _HAS_ONEDNN and _IS_AMD
-ONEDNN_BACKWARD = ONEDNN_FORWARD and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# memory slowly. oneDNN does neither. With AVX2 alone it loses on transposed weights, unless the tokens are few.
+USES_ONEDNN = _HAS_ONEDNN and _IS_AMD
+USES_ONEDNN_TRANSPOSED = USES_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
+FEW_TOKENS = 256
 LARGE_WEIGHT = 2**17
 """Below this many weights, the overhead of a special matmul is larger than its gain."""
 DROPOUT_LEVELS = 2**16
@@ -52,7 +53,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return F.linear(inputs, weight, bias)
     if not torch.is_grad_enabled() and (outputs := Extensions.few_rows_linear(inputs, weight, bias)) is not None:
         return cast(Tensor, outputs)
-    if not (ONEDNN_FORWARD and torch.backends.mkldnn.enabled):
+    suits_avx2 = weight.is_contiguous() or inputs.numel() <= FEW_TOKENS * weight.shape[1]
+    if not ((USES_ONEDNN if suits_avx2 else USES_ONEDNN_TRANSPOSED) and torch.backends.mkldnn.enabled):
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
         return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))
@@ -109,10 +111,10 @@ class _OneDnnLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
         wants_inputs, wants_weight, wants_bias = ctx.needs_input_grad
-        rows, matmul = _rows(grad), linear if ONEDNN_BACKWARD else F.linear
+        rows = _rows(grad)
         return (
-            matmul(grad, weight.T) if wants_inputs else None,
-            matmul(rows.T, _rows(inputs).T) if wants_weight else None,
+            linear(grad, weight.T) if wants_inputs else None,
+            linear(rows.T, _rows(inputs).T) if wants_weight else None,
             rows.sum(dim=0) if wants_bias else None,
         )
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import is_tracing
-from .cpu_ops import ONEDNN_FORWARD, FastDropout, FastLinear, linear
+from .cpu_ops import USES_ONEDNN, FastDropout, FastLinear, linear
 from .extensions import Extensions
 from .layer_kinds import is_bare
 
@@ -20,7 +20,7 @@ _LINEAR_AND_ACTIVATION = (("layer_1", "activation_function"), ("0", "1"))
 
 def with_fast_ops(module: AnyModule, inputs: Tensor) -> AnyModule:
     """A stand-in to call in place of `module`, or the module itself where there is nothing to gain."""
-    if is_tracing() or not inputs.is_cpu or not (module.training or ONEDNN_FORWARD or inputs.numel() >= LARGE_INPUT):
+    if is_tracing() or not inputs.is_cpu or not (module.training or USES_ONEDNN or inputs.numel() >= LARGE_INPUT):
         return module
     stand_in: AnyModule = _stand_in(module)
     return stand_in
@@ -42,7 +42,7 @@ def _stand_in(module: Any) -> Any:
             and is_bare(children[second])
         ):
             children[second] = partial(_activate, children[second])
-    if ONEDNN_FORWARD and "seg_embed" in module._parameters:  # XLNet's attention also accepts callable projections.
+    if USES_ONEDNN and "seg_embed" in module._parameters:  # XLNet's attention also accepts callable projections.
         for name in module._parameters.keys() & "qkvro":
             matrix = module._parameters[name].flatten(1)
             vars(copy)[name] = partial(linear, weight=matrix if name == "o" else matrix.t())

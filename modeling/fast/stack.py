@@ -47,7 +47,7 @@ class FastPath:
     ) -> None:
         content, self.query = streams[0], streams[1] if len(streams) > 1 else None
         self.model, self.kind, self.streams, self.generation = model, kind, streams, generation
-        self.layers, self.dropout = list(layers), with_fast_ops(dropout, content)
+        self.layers, self.dropout = list(layers), with_fast_ops(dropout, content) if dropout.training else dropout
         self.pooled = None if pooled is None or self.query is not None else HostCopy(pooled)
 
         is_inference = not (torch.is_grad_enabled() or model.training or dropout.training)

@@ -31,9 +31,9 @@ def test_onednn_matmuls_equal_the_plain_ones(cls, monkeypatch):
     labels = ids if cls is xl.TransfoXLLMHeadModel else torch.tensor([0, 1, 1])
 
     def results(enabled):
-        monkeypatch.setattr(cpu_ops, "ONEDNN_BACKWARD", enabled)
-        monkeypatch.setattr(cpu_ops, "ONEDNN_FORWARD", enabled)
-        monkeypatch.setattr(fast_modules, "ONEDNN_FORWARD", enabled)
+        monkeypatch.setattr(cpu_ops, "USES_ONEDNN_TRANSPOSED", enabled)
+        monkeypatch.setattr(cpu_ops, "USES_ONEDNN", enabled)
+        monkeypatch.setattr(fast_modules, "USES_ONEDNN", enabled)
         model.zero_grad()
         with torch.profiler.profile() as profile:
             model(ids, labels=labels).loss.backward()
@@ -49,7 +49,7 @@ def test_onednn_matmuls_equal_the_plain_ones(cls, monkeypatch):
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("rows", [(), (0,), (1, 1), (2, 3), (16,), (3, 7)])
 def test_a_matmul_of_any_shape_equals_the_plain_one(rows, backward, monkeypatch):
-    for name, value in {"ONEDNN_FORWARD": True, "ONEDNN_BACKWARD": backward, "LARGE_WEIGHT": 0}.items():
+    for name, value in {"USES_ONEDNN": True, "USES_ONEDNN_TRANSPOSED": backward, "LARGE_WEIGHT": 0}.items():
         monkeypatch.setattr(cpu_ops, name, value)
     layer, inputs = torch.nn.Linear(10, 47), torch.randn(*rows, 20, requires_grad=True)
 

@@ -160,7 +160,9 @@ def test_decoding_equals_the_plain_path(seed, kernels):
     options = {"n_layer": 2, "n_head": draw.choice([1, 3]), "d_head": draw.choice([5, 16, 41, 64, 80])}
     options |= {"d_model": draw.choice([6, 66]), "d_inner": draw.randint(1, 150), "mem_len": draw.choice([3, 70])}
     options |= {"same_length": draw.random() < 0.5, "clamp_len": draw.choice([-1, 4])}
-    options |= {"ff_activation": draw.choice(["gelu", "gelu_new", "relu"])} if seed % 2 else {"pre_lnorm": seed % 4 == 0}
+    options |= (
+        {"ff_activation": draw.choice(["gelu", "gelu_new", "relu"])} if seed % 2 else {"pre_lnorm": seed % 4 == 0}
+    )
     model = tiny(cls, **options)
     prompts = padded([tokens(draw.randint(1, 60)) for _ in range(draw.choice([1, 2, 5]))], "left")
     settings = {"max_new_tokens": 6, "num_beams": draw.choice([1, 3]), "eos_token_id": -1, "pad_token_id": 0}
