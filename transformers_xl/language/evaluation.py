@@ -4,17 +4,18 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM
 
+from ..integrations.int8_format import is_int8
 from ..reading.files import PathLike
 from ..reading.tables import check_reading_options
+from ..runs.families import FAMILIES, family_of
 from ..runs.loading import load_config, load_trained, with_overrides
 from ..runs.precision import with_bf16
 from ..runs.supported import refuse_unused
 from .corpus import Corpus
 from .job_data import DataOptions, fit_to_model, tokenizer_of
-from .memory_trainer import DEFAULT_TGT_LEN
 from .perplexity import DynamicEvaluation, stream_loss
 from .sources import Paths
-from .streams import NextTokenObjective, Streams
+from .streams import NextTokenObjective, Streams, trained_tgt_len
 
 
 @with_bf16
@@ -65,8 +66,6 @@ def evaluate_file(
         int8: Multiply in 8-bit integers on the CPU, which is faster and changes the results slightly.
         bf16: Multiply in bfloat16, on a processor or GPU that has instructions for it.
     """
-    if int8 and dynamic:
-        raise ValueError("--dynamic needs weights that can learn, so it does not go with --int8.")
     if bool(file) == bool(dataset_name):
         raise ValueError("Pass either --file or --dataset-name.")
     if not dynamic:
@@ -75,20 +74,22 @@ def evaluate_file(
     if file:
         refuse_unused("with --file", split=split != "validation")
     config = load_config(model)
+    if dynamic and (int8 or is_int8(config)):
+        raise ValueError("--dynamic needs weights that can learn, so it does not go with --int8 or an int8 model.")
     if getattr(config, "attn_type", None) == "bi":
         refuse_unused('on an XLNet whose attn_type is "bi"', same_length=same_length)
-    if config.model_type not in ("transfo-xl", "xlnet"):
+    if family_of(config) not in FAMILIES:
         raise ValueError(f"--file evaluates Transformer-XL and XLNet, but {model} is a {config.model_type} model.")
     given = {"tgt_len": tgt_len, "mem_len": mem_len, "clamp_len": clamp_len, "same_length": same_length}
     given["reset_documents"] = reset_documents
-    settings = {"tgt_len": getattr(config, "tgt_len", None) or DEFAULT_TGT_LEN, "reset_documents": False}
+    settings = {"tgt_len": trained_tgt_len(config), "reset_documents": False}
     settings |= getattr(config, "evaluation", None) or {}
     settings |= {name: value for name, value in given.items() if value is not None}
     objective = NextTokenObjective(
-        settings.pop("tgt_len"), None, config.model_type, bool(settings.pop("reset_documents"))
+        settings.pop("tgt_len"), None, family_of(config), bool(settings.pop("reset_documents"))
     )
     may_be_spelled_out = bool(settings.pop("spelled_out", False))
-    with_overrides(config, settings)
+    with_overrides(config, settings | {"segment_len": None})  # The streams are in segments already.
     if config.mem_len is None:
         config.mem_len = 384  # As in pretraining. Keeping everything would take time quadratic in the file's length.
 

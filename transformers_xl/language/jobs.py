@@ -7,20 +7,21 @@ from typing import Any
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from ..reading.files import PathLike
+from ..runs.families import family_of
 from ..runs.loading import check_vocabulary, load_config, load_for_training, load_tokenizer, preset_config
-from ..runs.presets import Preset, preset_named
+from ..runs.presets import VARIED_STREAMS, Preset, preset_named
 from ..runs.run import Run, training_job
 from ..runs.supported import check_metric
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .corpus import Corpus
 from .job_data import BareIds, DataOptions, fit_to_model, require_documents, tokenizer_of
-from .memory_trainer import DEFAULT_TGT_LEN, MemoryTrainer
+from .memory_trainer import MemoryTrainer
 from .optimizers import Muon, equip
 from .permutation import PermutationCollator
 from .pretraining_examples import PermutationObjective
 from .sources import Paths, Source
-from .streams import NextTokenObjective, Objective
+from .streams import NextTokenObjective, Objective, trained_tgt_len
 
 CONTINUED: dict[str, dict[str, Any]] = {
     "transfo-xl": {"learning_rate": 1e-4, "lr_scheduler_type": "cosine", "max_grad_norm": 0.25, "num_train_epochs": 1},
@@ -57,6 +58,8 @@ def train(
     mem_len: int | None = None,
     eval_mem_len: int | None = None,
     reset_documents: bool | None = None,
+    shuffle: bool | None = None,
+    empty_memory_rate: float | None = None,
     muon_learning_rate: float | None = None,
     average_last: float | None = None,
     config_overrides: Mapping[str, Any] | None = None,
@@ -84,6 +87,8 @@ def train(
         mem_len: Positions in the memory.
         eval_mem_len: Positions in the memory during evaluation.
         reset_documents: Start each document afresh. None then sees those before it.
+        shuffle: Other offsets and another order of the documents in each epoch. On, except in the papers' presets.
+        empty_memory_rate: The chance of emptying a stream's memory before a step. 0.05, but 0 in the papers' presets.
         muon_learning_rate: Muon's rate for the layers' matrices, or 0 for none. 0.02 is usual.
         average_last: Average the weights over this last share of the steps. 0 keeps the last weights.
         config_overrides: Changes to the config, as in `n_layer=4,dropout=0.2`.
@@ -118,7 +123,9 @@ def train(
         return TransfoXLTokenizer.from_text(source.lines(str(choice)), str(choice), vocab_size)
 
     def make_objectives(config: PreTrainedConfig, _: object) -> tuple[Objective, Objective]:
-        config.tgt_len = config.tgt_len or DEFAULT_TGT_LEN
+        config.tgt_len = trained_tgt_len(config)
+        if config.segment_len and "segment_len" not in overrides and "tgt_len" in overrides:
+            config.segment_len = config.tgt_len  # The head would cut each segment again.
         stored = config.evaluation or {}
         resets = bool(stored.get("reset_documents") if reset_documents is None else reset_documents)
         # Test settings suit only the lengths that they were found for.
@@ -163,6 +170,8 @@ def pretrain(
     mask_alpha: int = 6,
     mask_beta: int = 1,
     bi_data: bool = True,
+    shuffle: bool | None = None,
+    empty_memory_rate: float | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     public: bool = False,
     overwrite_output_dir: bool = False,
@@ -190,13 +199,15 @@ def pretrain(
         num_predict: Targets in an example.
         mask_alpha, mask_beta: A span of n targets lies in `n * mask_alpha / mask_beta` tokens of context.
         bi_data: Half of each batch is reversed text.
+        shuffle: Other offsets and another order of the documents in each epoch. On, except in the papers' presets.
+        empty_memory_rate: The chance of emptying a stream's memory before a step. 0.05, but 0 in the papers' presets.
         config_overrides: Changes to the config, as in `n_layer=4,dropout=0.2`.
         public: With --push-to-hub, make a new repository public. By default it is private.
         overwrite_output_dir: Replace an earlier run in the output folder.
         arguments: Those of `TrainingArguments`.
     """
     recipe: Preset = run.recipe(lambda: _recipe("xlnet", "pretrain", preset, model))
-    sizes = recipe.data or preset_named("xlnet-base").data
+    sizes = preset_named("xlnet-base").data | recipe.data
     length = sizes["seq_len"] if seq_len is None else seq_len
     reused = length // 2 if reuse_len is None else reuse_len
     targets = max(1, sizes["num_predict"] * length // sizes["seq_len"]) if num_predict is None else num_predict
@@ -231,8 +242,8 @@ def _recipe(model_type: str, command: str, preset: str | None, model: PathLike |
     if preset is not None:
         recipe = preset_named(preset)
     else:
-        found = load_config(str(model)).model_type
-        recipe = Preset(found, {}, CONTINUED.get(found, {}))
+        found = family_of(load_config(str(model)))
+        recipe = Preset(found, {}, CONTINUED.get(found, {}), VARIED_STREAMS)
     if recipe.model_type != model_type:
         hint = "`train` is for Transformer-XL and `pretrain` for XLNet"
         raise ValueError(f"`{command}` cannot train {preset or model}, a {recipe.model_type} model: {hint}.")
@@ -276,6 +287,8 @@ def _trainer(
     run.check_data("training data", [corpora[0].fingerprint])
     if held_out:
         run.check_validation_data([corpora[1].fingerprint])
+    streams = {name: recipe.data[name] for name in VARIED_STREAMS if name in recipe.data}
+    streams |= {name: run.options[name] for name in VARIED_STREAMS if run.options[name] is not None}
     trainer = MemoryTrainer(
         load_for_training(AutoModelForCausalLM, run.checkpoint or model_name, config),
         arguments,
@@ -284,6 +297,7 @@ def _trainer(
         processing_class=tokenizer,
         objective=objective,
         eval_objective=eval_objective,
+        **streams,
     )
     if held_out:
         trainer.get_eval_dataloader()  # A text that is too short, or mostly unknown, must fail before training.

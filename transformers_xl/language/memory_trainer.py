@@ -15,13 +15,22 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from ..modeling.checks import IGNORE_INDEX
 from ..runs.checkpoints import ResumingTrainer
+from ..runs.families import family_of
 from ..runs.settings import use_one_gpu
 from ..runs.supported import WITH_MEMORY
 from .corpus import Corpus
 from .perplexity import loss_metrics, stream_loss
-from .streams import MemoryCarrier, NextTokenObjective, Objective, Streams, labels_of, memory_tensors
+from .streams import (
+    MemoryCarrier,
+    NextTokenObjective,
+    Objective,
+    Streams,
+    labels_of,
+    memory_tensors,
+    stream_numbers,
+    trained_tgt_len,
+)
 
-DEFAULT_TGT_LEN = 128
 MEMORY_FILES = "memory_*.safetensors"
 UNUSED_ARGUMENTS = {
     "data_collator": "the objective builds the batches",
@@ -40,6 +49,8 @@ class MemoryTrainer(ResumingTrainer):
     Args:
         objective: `NextTokenObjective`, by default at the config's `tgt_len`, or `PermutationObjective`.
         eval_objective: For instance one with a longer memory. By default the same as in training.
+        shuffle: In each epoch, start the streams at other offsets, and read the documents in another order.
+        empty_memory_rate: The chance that a stream's memory is emptied before a step, which teaches starting.
     """
 
     unsupported = WITH_MEMORY
@@ -49,6 +60,8 @@ class MemoryTrainer(ResumingTrainer):
         *args: Any,
         objective: Objective | None = None,
         eval_objective: Objective | None = None,
+        shuffle: bool = False,
+        empty_memory_rate: float = 0.0,
         **kwargs: Any,
     ) -> None:
         given = inspect.signature(Trainer.__init__).bind(self, *args, **kwargs).arguments
@@ -65,17 +78,20 @@ class MemoryTrainer(ResumingTrainer):
         if self.args.include_num_input_tokens_seen == "non_padding":  # The pad token is a real token in a stream.
             self.args.include_num_input_tokens_seen = "all"
         config = cast(Any, self.model).config
-        tgt_len = getattr(config, "tgt_len", None) or DEFAULT_TGT_LEN
-        self.objective: Objective = objective or NextTokenObjective(tgt_len, model_type=config.model_type)
+        self.objective: Objective = objective or NextTokenObjective(
+            trained_tgt_len(config), model_type=family_of(config)
+        )
         self.eval_objective = eval_objective or self.objective.for_evaluation()
         self.carrier = MemoryCarrier()
+        self.shuffle, self.empty_memory_rate = shuffle, empty_memory_rate
         self._tokens_read, self._reading_since = 0, time.perf_counter()
 
     def get_train_dataloader(self) -> Any:
         args = self.args
         lanes = args.world_size * args.gradient_accumulation_steps
         seed = args.seed if args.data_seed is None else args.data_seed
-        streams = Streams(_corpus(self.train_dataset), self.objective, self._train_batch_size, lanes, seed)
+        variety: dict[str, Any] = {"shuffle": self.shuffle, "empty_memory_rate": self.empty_memory_rate}
+        streams = Streams(_corpus(self.train_dataset), self.objective, self._train_batch_size, lanes, seed, **variety)
         pinned = args.dataloader_pin_memory and args.device.type == "cuda"
         names = ("num_workers", "prefetch_factor", "multiprocessing_context")
         options = {name: getattr(args, f"dataloader_{name}", None) for name in names}
@@ -110,7 +126,9 @@ class MemoryTrainer(ResumingTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        output = self.carrier(model, inputs, num_items_in_batch=num_items_in_batch)
+        output = self.carrier(
+            model, inputs, output_logits=None if return_outputs else False, num_items_in_batch=num_items_in_batch
+        )
         self._tokens_read += inputs["input_ids"].numel() * self.args.world_size
         loss = output.loss * self.args.world_size  # The processes' gradients get averaged, but are parts of one mean.
         return (loss, output) if return_outputs else loss
@@ -130,6 +148,7 @@ class MemoryTrainer(ResumingTrainer):
             "number of streams": str(rows),
             "corpus length": str(len(corpus)),
             "number of steps per epoch": str(self.objective.steps(len(corpus), rows)),
+            "shuffle setting": str(self.shuffle),
         }
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -148,12 +167,14 @@ class MemoryTrainer(ResumingTrainer):
             if not any(checkpoint.glob(MEMORY_FILES)):
                 raise ValueError(f"{checkpoint} holds no memory. Pass --ignore-data-skip to start the streams again.")
         lanes = args.world_size * args.gradient_accumulation_steps
-        own = _in_lanes(saved, self._train_batch_size, lanes, range(args.process_index, lanes, args.world_size))
+        own = _in_lanes(
+            saved, self.objective, self._train_batch_size, lanes, range(args.process_index, lanes, args.world_size)
+        )
         self.carrier.load_state_dict(own)
 
     def _check_layout(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
-            saved = file.metadata()
+            saved = {"shuffle setting": "False"} | file.metadata()  # Earlier releases had no such setting.
         for name, value in self._layout().items():
             if saved[name] != value:
                 raise ValueError(
@@ -162,7 +183,9 @@ class MemoryTrainer(ResumingTrainer):
                 )
 
 
-def _in_lanes(saved: dict[str, Tensor], batch_size: int, lanes: int, own: range) -> dict[str, Tensor]:
+def _in_lanes(
+    saved: dict[str, Tensor], objective: Objective, batch_size: int, lanes: int, own: range
+) -> dict[str, Tensor]:
     """The `own` lanes of `MemoryCarrier` states that may have divided the same streams among other lanes."""
     states = [saved[key] for key in sorted(filter(str.isdigit, saved), key=int)]  # Each [layers, M, B, C].
     if not states:
@@ -170,14 +193,18 @@ def _in_lanes(saved: dict[str, Tensor], batch_size: int, lanes: int, own: range)
     if sum(state.shape[2] for state in states) != batch_size * lanes:
         raise ValueError("The checkpoint lacks the memory of some streams. Copy every node's memory files into it.")
     mask_keys = {int(key.partition(".")[0]): key for key in saved if not key.isdigit()}
-    rows = [
-        (state[:, :, row], saved[mask_keys[lane]][row] if lane in mask_keys else None)
+
+    def streams_of(lane: int, size: int) -> list[int]:
+        return stream_numbers(objective, range(lane * size, (lane + 1) * size))
+
+    by_stream = {
+        stream: (state[:, :, row], saved[mask_keys[lane]][row] if lane in mask_keys else None)
         for lane, state in enumerate(states)
-        for row in range(state.shape[2])
-    ]
+        for row, stream in enumerate(streams_of(lane, state.shape[2]))
+    }
     result = {}
     for lane in own:
-        memories, masks = zip(*rows[lane * batch_size : (lane + 1) * batch_size], strict=True)
+        memories, masks = zip(*(by_stream[stream] for stream in streams_of(lane, batch_size)), strict=True)
         result[str(lane)] = torch.stack(memories, dim=2)
         if some := [mask for mask in masks if mask is not None]:
             result[f"{lane}.attention_mask"] = torch.stack(

@@ -75,7 +75,7 @@ def stream_loss(
             batch, all_tokens = _own_share(streams, step, state)
             loss = None
             if batch is not None:
-                loss = carrier(model, send_to_device(batch, model.device)).losses.sum()
+                loss = carrier(model, send_to_device(batch, model.device), output_logits=False).losses.sum()
                 totals += torch.tensor([loss.item(), (labels_of(batch) != IGNORE_INDEX).sum()], dtype=torch.float64)
             if learn:
                 learn(None if loss is None else loss / all_tokens)

@@ -14,9 +14,16 @@ from transformers import PreTrainedModel
 
 from ..inference.scoring import left_to_right_inputs
 from ..modeling.memory import Memory
+from ..modeling.transfo_xl.heads import LARGE_VOCABULARY
+from ..runs.families import family_of
 from ..runs.processes import from_all
 from ..tokenization.unknown_tokens import check_unknown_share
 from .corpus import Corpus
+from .shuffling import Order, ShuffledCorpus, group_starts
+
+DEFAULT_TGT_LEN = 128
+SEGMENTS_IN_GROUP = 16
+ORDER_DRAWS, EMPTYING_DRAWS = range(2)
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,16 @@ class NextTokenObjective(Objective):
         return self
 
 
+def trained_tgt_len(config: Any) -> int:
+    """A model from the plain Trainer records its segment length only as `segment_len`."""
+    return getattr(config, "tgt_len", None) or getattr(config, "segment_len", None) or DEFAULT_TGT_LEN
+
+
+def stream_numbers(objective: Objective, rows: range) -> list[int]:
+    """Which stream each row of a lane reads, however the batch is divided. With `bi_data`, odd ones run backwards."""
+    return [*rows[::2], *rows[1::2]] if getattr(objective, "bi_data", False) else list(rows)
+
+
 class Streams(Dataset[dict[str, Any]]):
     """The batches of `lanes` x `batch_size` contiguous streams.
 
@@ -105,29 +122,57 @@ class Streams(Dataset[dict[str, Any]]):
         objective: `NextTokenObjective` or `PermutationObjective`.
         batch_size: Streams in a lane.
         lanes: Processes times accumulation steps.
-        seed: For an objective that draws at random.
+        seed: For all that is drawn at random.
+        shuffle: In each epoch, start the streams at other offsets, and read the documents in another order.
+        empty_memory_rate: The chance that a stream's memory is emptied before a step, which teaches starting.
     """
 
-    def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, lanes: int = 1, seed: int = 0) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        objective: Objective,
+        batch_size: int,
+        lanes: int = 1,
+        seed: int = 0,
+        *,
+        shuffle: bool = False,
+        empty_memory_rate: float = 0.0,
+    ) -> None:
+        if not 0 <= empty_memory_rate <= 1:
+            raise ValueError(f"empty_memory_rate must lie between 0 and 1, not {empty_memory_rate}.")
         if batch_size < 1:
             raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
         check_unknown_share(corpus.unknown, corpus.name)
         self.corpus, self.objective, self.batch_size, self.lanes = corpus, objective, batch_size, lanes
-        self.seed, self.epoch = seed, 0
+        self.seed, self.empty_memory_rate = seed, empty_memory_rate
         self.steps = objective.steps(len(corpus), batch_size * lanes)
         if self.steps < 1:
             raise ValueError(
                 f"{corpus.name} is too short: its {len(corpus)} tokens do not fill {batch_size * lanes} streams. "
                 "Use more text, a smaller batch size or shorter segments."
             )
+        self._group_starts = group_starts(corpus, self._group_len()) if shuffle else None
+        self.set_epoch(0)
+
+    def _group_len(self) -> int:
+        """Short rows are often the lines of a running text, so they move in groups, unless resets keep them apart."""
+        if getattr(self.objective, "reset_documents", False):
+            return 1
+        row_len = len(self.corpus) // (self.batch_size * self.lanes)
+        return min(SEGMENTS_IN_GROUP * row_len // self.steps, row_len // 8)
 
     def set_epoch(self, epoch: int) -> None:
-        """Change the objective's draws.
+        """Change all that is drawn at random.
 
         Args:
             epoch: The number of passes so far.
         """
-        self.epoch = epoch
+        self.epoch, starts = epoch, self._group_starts
+        self._order = None if starts is None else Order(starts, len(self.corpus), self._random(ORDER_DRAWS))
+
+    def _random(self, *purpose: int) -> np.random.Generator:
+        """Draws depend on no earlier draw, so a resumed run, and any process, can make them again."""
+        return np.random.default_rng(np.random.SeedSequence([self.seed, self.epoch], spawn_key=purpose))
 
     def __len__(self) -> int:
         return self.steps * self.lanes
@@ -138,7 +183,12 @@ class Streams(Dataset[dict[str, Any]]):
         step, lane = divmod(index, self.lanes)
         rows = range(lane * self.batch_size, (lane + 1) * self.batch_size)
         place = Place(rows, self.batch_size * self.lanes, step, (self.seed, self.epoch))
-        return {**self.objective.batch(self.corpus._for_one_batch(), place), "lane": lane, "restart": step == 0}
+        corpus = self.corpus._for_one_batch()
+        batch = self.objective.batch(ShuffledCorpus(corpus, self._order) if self._order else corpus, place)
+        if self.empty_memory_rate:
+            is_emptied = self._random(EMPTYING_DRAWS, step).random(place.all_rows) < self.empty_memory_rate
+            batch["emptied_rows"] = np.flatnonzero(is_emptied[stream_numbers(self.objective, rows)]).tolist()
+        return {**batch, "lane": lane, "restart": step == 0}
 
     def loader(self, **options: Any) -> DataLoader[dict[str, Any]]:
         """A loader to pass to `accelerator.prepare`. It leaves the global random state, and so dropout, alone.
@@ -157,19 +207,30 @@ class MemoryCarrier:
         self._loaded: dict[int, Memory] = {}
         """The loaded lanes that this process has not run. Some belong to other processes."""
 
-    def __call__(self, model: PreTrainedModel, batch: dict[str, Any], **arguments: object) -> Any:
+    def __call__(
+        self, model: PreTrainedModel, batch: dict[str, Any], *, output_logits: bool | None = None, **arguments: object
+    ) -> Any:
         """The model's output.
 
         Args:
             model: A language model, wrapped or not.
             batch: An item of `Streams`.
+            output_logits: False spares an adaptive softmax most of its work. By default there are logits, unless such
+                a softmax has more than 65,536 words. XLNet always has them.
             arguments: More for the model's `forward`.
         """
         inputs = dict(batch)
         lane, restart = inputs.pop("lane"), inputs.pop("restart")
+        emptied_rows = inputs.pop("emptied_rows", [])
+        if family_of(config := _config_of(model)) == "transfo-xl":
+            is_cheap = not config.cutoffs or config.vocab_size <= LARGE_VOCABULARY
+            inputs["output_logits"] = is_cheap if output_logits is None else output_logits
         if lane in self._loaded:  # accelerate loads a state onto the CPU.
             self.mems[lane] = self._loaded.pop(lane).to(inputs["input_ids"].device)
-        output = model(**inputs, **arguments, mems=None if restart else self.mems.get(lane), return_dict=True)
+        mems = None if restart else self.mems.get(lane)
+        if mems is not None and emptied_rows:
+            mems = mems.reset_rows(emptied_rows)
+        output = model(**inputs | arguments, mems=mems, return_dict=True)
         self.mems[lane] = output.mems
         return output
 
@@ -196,6 +257,11 @@ class MemoryCarrier:
         lanes = filter(str.isdigit, state)
         self.mems = {}
         self._loaded = {int(lane): Memory(state[lane].unbind(), state.get(f"{lane}.attention_mask")) for lane in lanes}
+
+
+def _config_of(model: torch.nn.Module) -> Any:
+    """That of the model inside any wrappers, such as `DistributedDataParallel`."""
+    return next(module.config for module in model.modules() if isinstance(module, PreTrainedModel))
 
 
 def memory_tensors(by_lane: Mapping[int, Memory | None]) -> dict[str, Tensor]:

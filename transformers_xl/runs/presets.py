@@ -74,6 +74,8 @@ def _characters(unit: str, base_batch: int) -> tuple[Preset, Preset]:
     return base, large
 
 
+VARIED_STREAMS: dict[str, Any] = {"shuffle": True, "empty_memory_rate": 0.05}
+"""In our own recipes. The authors read the same streams in each epoch."""
 _WORDS = {"tokenizer": "word"}
 _WIKITEXT, _BILLION = [20_000, 40_000, 200_000], [60_000, 100_000, 640_000]
 _PAPER_DATA = {"seq_len": 512, "reuse_len": 256, "num_predict": 85, "vocab_size": 32_000}
@@ -83,7 +85,7 @@ PRESETS = {
     "transfo-xl-tiny": _transfo_xl(
         (2, 128, 4, 32, 512),
         (32, 32),
-        _WORDS,
+        _WORDS | VARIED_STREAMS,
         _epochs(32, 1, 4e-3, 0.1),
         cutoffs=[1000, 4000],
         dropout=0.05,
@@ -91,21 +93,21 @@ PRESETS = {
     ),
     "transfo-xl-ptb-small": _transfo_xl(
         (3, 192, 4, 48, 512),
-        (32, 32),
-        _WORDS | {"eval_mem_len": 128, "muon_learning_rate": 0.01},
-        _epochs(128, 10, 4e-3, 0.3) | {"lr_scheduler_type": "linear"},
+        (64, 64),
+        _WORDS | VARIED_STREAMS | {"eval_mem_len": 192, "muon_learning_rate": 0.01},
+        _epochs(64, 13, 4e-3, 0.3) | {"lr_scheduler_type": "linear"},
         cutoffs=[1000, 4000],
         dropout=0.0,
         outer_dropout=0.2,
         init_std=0.05,
-        clamp_len=40,
+        clamp_len=64,
         pre_lnorm=True,
-        evaluation={"mem_len": 128},
+        evaluation={"mem_len": 192},
     ),
     "transfo-xl-ptb": _transfo_xl(
         (16, 380, 10, 38, 900),
         (70, 70),
-        _WORDS | {"eval_mem_len": 280, "muon_learning_rate": 0.01, "average_last": 0.25},
+        _WORDS | VARIED_STREAMS | {"eval_mem_len": 280, "muon_learning_rate": 0.01, "average_last": 0.25},
         _epochs(128, 60, 2e-3, 0.2),
         dropout=0.2,
         outer_dropout=0.5,
@@ -157,7 +159,7 @@ PRESETS = {
         128,
         4,
         _epochs(16, 2, 2e-3, 0.01),
-        {"seq_len": 64, "reuse_len": 32, "num_predict": 12, "vocab_size": 4000},
+        {"seq_len": 64, "reuse_len": 32, "num_predict": 12, "vocab_size": 4000} | VARIED_STREAMS,
         mem_len=32,
     ),
     "xlnet-base": _xlnet(12, 768, 12, _PAPER_PRETRAINING, _PAPER_DATA),

@@ -19,6 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..integrations.linear_format import attention_modules
 from ..modeling.xlnet.projections import use_linear_layers, use_parameters
+from .families import FAMILIES, family_of
 
 
 def local_shard(weight: Any) -> Tensor:
@@ -71,7 +72,7 @@ class ShardingTrainer(Trainer):
             for attention in attention_modules(model).values() if self.resumes_linear_format else ():
                 use_linear_layers(attention)  # The engines match saved tensors by name and shape.
             self._skeleton = self._skeleton or _copy_with(model, lambda _, weight: weight.new_empty(0))
-        if not self.is_fsdp_enabled or model.config.model_type not in ("transfo-xl", "xlnet"):
+        if not self.is_fsdp_enabled or family_of(model.config) not in FAMILIES:
             return prepare(*args, **kwargs)
         # accelerate would shard the embedding and the softmax apart, but they share weights.
         layers = {type(module).__name__ for module in model.modules() if isinstance(module, GradientCheckpointingLayer)}
