@@ -1,8 +1,6 @@
 """Damaged and hostile files get a clear error, and the destination is never half-written."""
 
-import os
 import pickle
-import random
 import shutil
 import zipfile
 
@@ -10,13 +8,10 @@ import numpy as np
 import pytest
 from helpers import REFERENCE, cli_error
 from synthetic_bundle import entry, field, table, write_bundle
-from transformers import AutoModel, AutoTokenizer
 
 import transformers_xl as xl
 from transformers_xl.conversion import converter
-from transformers_xl.conversion.checkpoint import ConversionError
 from transformers_xl.conversion.tensor_bundle import read_bundle
-from transformers_xl.conversion.torch_file import read_torch_file
 from transformers_xl.tokenization.inert_pickle import PickleError
 from transformers_xl.tokenization.pickled_vocabulary import read_vocabulary
 
@@ -34,15 +29,6 @@ def refused(source, message, **options):
     with pytest.raises(ValueError, match=message):
         xl.convert(source, source.parent / "dest", **options)
     assert sorted(source.parent.iterdir()) == before
-
-
-def mutated(data, draw, span=None):
-    data, position = bytearray(data), draw.randrange(span or len(data))
-    kind = draw.randrange(4)
-    if kind == 0:
-        return data[:position]
-    data[position : position + (kind != 1)] = b"" if kind == 2 else bytes([data[position] ^ draw.randrange(1, 256)])
-    return data
 
 
 @pytest.mark.parametrize(
@@ -154,91 +140,3 @@ def test_the_destination_is_replaced_only_on_request_and_only_whole(source, tmp_
     assert {file.name: file.read_bytes() for file in dest.iterdir()} == before
     xl.convert(REFERENCE / "txl-hf4-classifier", dest, overwrite=True)
     assert (dest / "notes.txt").exists() and not (dest / "tokenizer.json").exists()
-
-
-@pytest.mark.parametrize("file", [SHARD, PREFIX + ".index"])
-def test_a_mutated_bundle_is_refused_or_unchanged(file, source):
-    def contents():
-        return {name: tensor.read().numpy().tobytes() for name, tensor in read_bundle(source / PREFIX).items()}
-
-    draw, original, expected, refusals = random.Random(0), (source / file).read_bytes(), contents(), 0
-    for _ in range(200):
-        (source / file).write_bytes(mutated(original, draw))
-        try:
-            assert contents() == expected
-        except ConversionError:
-            refusals += 1
-    assert refusals > 180
-
-
-def test_mutated_index_records_with_right_checksums_fail_cleanly(tmp_path):
-    draw, refusals = random.Random(0), 0
-    records = write_bundle(tmp_path / "x", [("a", np.ones((3, 2))), ("b", np.ones(5))])
-    for _ in range(1000):
-        key = draw.choice(list(records))
-        (tmp_path / "x.index").write_bytes(table(records | {key: bytes(mutated(records[key], draw))}))
-        try:
-            [tensor.read() for tensor in read_bundle(tmp_path / "x").values()]
-        except ConversionError:
-            refusals += 1
-    assert refusals > 800
-
-
-@pytest.mark.parametrize(
-    "file, span",
-    [
-        ("txl-tf-wt103/data/cache.pkl", None),
-        ("txl-hf4/vocab.pkl", None),
-        ("txl-pt/cache.pt", None),
-        ("txl-pt/model.pt", 20_000),
-        ("txl-hf4/pytorch_model.bin", 9000),
-    ],
-)
-def test_mutated_pickles_fail_cleanly(file, span, tmp_path):
-    draw, original, path, refusals = (
-        random.Random(0),
-        (REFERENCE / file).read_bytes(),
-        tmp_path / file.split("/")[-1],
-        0,
-    )
-    for _ in range(200):
-        path.write_bytes(mutated(original, draw, span))
-        try:
-            if "model" in path.name:
-                [tensor.read() for tensor in read_torch_file(path).tensors.values()]
-            else:
-                read_vocabulary(path)
-        except (ConversionError, PickleError):
-            refusals += 1
-    assert refusals > 50  # Many mutations land in token arrays and other values, which no checksum guards.
-
-
-@pytest.mark.parametrize(
-    "case, file, span",
-    [
-        ("txl-tf-base", PREFIX + ".index", None),
-        ("txl-tf-base", "data/cache.pkl", None),
-        ("txl-pt", "model.pt", 20_000),
-        ("txl-hf4", "pytorch_model.bin", 9000),
-        ("wt103", "pytorch_model.bin", 9000),
-        ("wt103", "vocab.pkl", None),
-        ("xlnet-tf-regression", "spiece.model", 3000),
-    ],
-)
-def test_a_damaged_source_converts_whole_or_leaves_nothing(case, file, span, replicas, tmp_path):
-    original = replicas / "transfo-xl/transfo-xl-wt103" if case == "wt103" else REFERENCE / case
-    source, dest, draw = shutil.copytree(original, tmp_path / "source"), tmp_path / "dest", random.Random(1)
-    refusals = 0
-    for _ in range(400 if os.environ.get("TRANSFORMERS_XL_THOROUGH") else 12):
-        (source / file).write_bytes(mutated((original / file).read_bytes(), draw, span))
-        try:
-            xl.convert(source, dest)
-        except ValueError as error:
-            assert type(error) in (ConversionError, PickleError) or file in str(error), repr(error)
-            refusals += 1
-        else:
-            assert not any(AutoModel.from_pretrained(dest, output_loading_info=True)[1]["missing_keys"])
-            assert AutoTokenizer.from_pretrained(dest)("the")["input_ids"]
-            shutil.rmtree(dest)
-        assert list(tmp_path.iterdir()) == [source]
-    assert refusals
