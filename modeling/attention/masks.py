@@ -29,6 +29,8 @@ class Mask:
     causal: bool = False
     window: int | None = None
     """The largest distance that any query sees (`same_length`)."""
+    clamp_len: int = -1
+    """If positive, all greater distances are encoded as this one."""
     query_windows: Tensor | None = None
     """[B, T + 1] a smaller window for each position, and for the position after the segment."""
     key_mask: Tensor | None = None

@@ -68,7 +68,7 @@ class CachedRecurrence:
         if cache is not None and not is_own_cache(cache, generation):
             cache = cache if same_fingerprint(cache.fingerprint, fingerprint) else None
         self.plain, self.cache, self.fingerprint = plain, cache, fingerprint
-        encoding = Encoding.covering(plain.mask, model.config.clamp_len, bi_data)
+        encoding = Encoding.covering(plain.mask, plain.mask.clamp_len, bi_data)
         if cache is not None and cache.position_keys.encoding == encoding:
             self.position_keys = cache.position_keys
         else:

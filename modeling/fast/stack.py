@@ -130,7 +130,7 @@ class FastPath:
             by_depth = enumerate(recurrence.memories)
             return [LayerMemory(past, partial(cached.position_keys_of, depth)) for depth, past in by_depth]
         content, distance_range = self.streams[0], recurrence.mask.distance_range
-        positions = self.dropout(encode_distances(distance_range, content, self.model.config.clamp_len, bi_data))
+        positions = self.dropout(encode_distances(distance_range, content, recurrence.mask.clamp_len, bi_data))
         memories = [LayerMemory(past, partial(project_positions, positions)) for past in recurrence.memories]
         if may_merge_layers(self.layers, content):
             if position_keys := merged_position_keys(self.layers, positions):

@@ -173,6 +173,8 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         position_ids: None = None,
         num_items_in_batch: object = None,
         detach_mems: bool = True,
+        clamp_len: int | None = None,
+        same_length: bool | None = None,
     ) -> BaseOutput:
         """Read one segment. The heads take the same arguments.
 
@@ -191,6 +193,7 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
             position_ids: Only None, since positions are relative.
             num_items_in_batch: Not used. Trainer passes it to a wrapper, which may pass on all that it gets.
             detach_mems: False keeps the returned `mems` in the autograd graph, so that later segments train this one.
+            clamp_len, same_length: Override the config for this call.
         """
         config = self.config
         if position_ids is not None:
@@ -199,6 +202,8 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         output_attentions = config.output_attentions if output_attentions is None else output_attentions
         output_hidden_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         mem_len = config.mem_len if mem_len is None else mem_len
+        clamp_len = config.clamp_len if clamp_len is None else clamp_len
+        same_length = config.same_length if same_length is None else same_length
         kept_len = 0 if use_cache is False else None if mem_len < 0 else mem_len
 
         ids = None if input_ids is None else HostCopy(input_ids)
@@ -212,7 +217,7 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
 
         reset_flags = None if resets is None else check_resets(resets, hidden)
         mask = Mask.of_padding(hidden, padding_mask(attention_mask, None, batch, length), *memory_padding)
-        mask = self._causal_mask(mask, reset_flags, mem_len)
+        mask = self._causal_mask(mask, reset_flags, mem_len, clamp_len, same_length)
         if ids is not None:
             check_ids("input_ids", ids, config.vocab_size, f"the vocabulary has {config.vocab_size} tokens")
         recurrence = Recurrence(memory, hidden, depth, mask, kept_len, None, detach_mems)
@@ -222,7 +227,7 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
             return BaseOutput(*fast_path.run(recurrence, attend, shared_biases))
 
         recurrence = with_kv_cache_in_generate(self, recurrence)
-        positions = self.drop(encode_distances(mask.distance_range, hidden, config.clamp_len))
+        positions = self.drop(encode_distances(mask.distance_range, hidden, clamp_len))
         hidden_states, attentions = [hidden] if output_hidden_states else [], []
         for index, (layer, past) in enumerate(zip(self.layers, recurrence.memories, strict=True)):
             own_attend = attend if head_mask is None else with_head_mask(attend, head_mask.expand(depth, -1)[index])
@@ -244,11 +249,14 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
             return drop_words(embedded, input_ids, self.config.vocab_size, self.config.word_dropout)
         return embedded
 
-    def _causal_mask(self, padding: Mask, resets: HostCopy | None, mem_len: int) -> Mask:
+    def _causal_mask(
+        self, padding: Mask, resets: HostCopy | None, mem_len: int, clamp_len: int, same_length: bool
+    ) -> Mask:
         """A position sees what lies before it: with `same_length` only a window of that, and never past a reset."""
         config = self.config
-        mask = replace(padding if padding.key_mask is None else padding.skipping_padding(), causal=True)
-        has_window = config.same_length and mem_len > 0
+        mask = padding if padding.key_mask is None else padding.skipping_padding()
+        mask = replace(mask, causal=True, clamp_len=clamp_len)
+        has_window = same_length and mem_len > 0
         if has_window:
             mask = mask.within_memory_length() if config.window_follows_memory else replace(mask, window=mem_len - 1)
         if resets is None and mask.key_mask is None:

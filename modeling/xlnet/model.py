@@ -291,6 +291,7 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
     ) -> Mask:
         """Add the direction, the factorization order (section 2.3) and the segments (2.5) to the padding's `mask`."""
         config, length = self.config, mask.segment_len
+        mask = replace(mask, clamp_len=config.clamp_len)
         # In a row without memory, padding counts as distance, as it does in the authors' code.
         if mask.key_mask is not None and (resets is not None or mask.memory_len):
             mask = mask.skipping_padding(only_after_memory=resets is None)
