@@ -13,11 +13,13 @@ from ..fast.dispatch import current_generation, generating
 from ..memory import Memory
 from ..padding import padding_first, take_positions
 from .memory_recorder import MemoryRecorder
+from .segments import evaluation_lengths
 from .steering import StopStrings, with_own_guidance
+from .turns import after_first_turn, with_only_new_tokens
 
 NOT_FOR_FORWARD = (
-    *("cache", "cache_position", "past_key_values", "next_sequence_length", "position_ids", "logits_to_keep"),
-    *("tokenizer", "resets", "use_mems", "perm_mask", "target_mapping"),
+    *("cache_position", "next_sequence_length", "position_ids", "logits_to_keep"),
+    *("tokenizer", "resets", "use_mems", "perm_mask", "target_mapping", "mem_len", "segment_len"),
 )
 """What transformers passes to every model, and what each step sets itself. All other arguments go to `forward`."""
 
@@ -28,11 +30,26 @@ class MemoryGenerationMixin(GenerationMixin):
     The memory is part of the model, so `use_cache=False` keeps it, and only drops its KV cache.
     """
 
+    config: Any
     _is_stateful = True  # A sliding memory cannot be wound back, so transformers refuses assisted decoding.
 
     def _next_token_inputs(self, tokens: Tensor) -> dict[str, Any]:
         """What `forward` needs besides `tokens` [B, T, ...] to predict the token after them."""
         raise NotImplementedError
+
+    def _lengths(self, given: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
+        """The lengths for `forward`: those `given`, or else those of `evaluate`. And the most context, if it is limited.
+
+        A model without a memory still needs one for the text so far. It keeps what fits in a segment, if that is known.
+        """
+        lengths = {"mem_len": self.config.mem_len} | evaluation_lengths(self.config)
+        context_len = lengths.get("segment_len") if lengths["mem_len"] == 0 and given.get("mem_len") is None else None
+        lengths["mem_len"] = lengths["mem_len"] or (max(1, context_len - 1) if context_len else -1)
+        if context_len and lengths.get("same_length", self.config.same_length) and not hasattr(self.config, "bi_data"):
+            lengths["same_length"] = False
+        return lengths | {
+            name: given[name] for name in ("mem_len", "segment_len") if given.get(name) is not None
+        }, context_len
 
     def prepare_inputs_for_generation(
         self,
@@ -43,19 +60,30 @@ class MemoryGenerationMixin(GenerationMixin):
         token_type_ids: Tensor | None = None,
         is_first_iteration: bool = False,
         use_cache: bool | None = True,
+        cache: None = None,
+        past_key_values: None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        """Segment ids are accepted, since tokenizers return them, but generated text is all one segment."""
+        """Segment ids are accepted, since tokenizers return them, but generated text is all one segment.
+
+        The cache is named only so that `generate` accepts it. It has become `mems` by now.
+        """
         name, tokens, resets = "input_ids", input_ids, kwargs.get("resets")
+        lengths, context_len = self._lengths(kwargs)
         if is_first_iteration or mems is None:
             if inputs_embeds is not None:
                 name, tokens = "inputs_embeds", inputs_embeds
-            if attention_mask is not None:  # Each prompt must end where its continuation starts.
-                order = padding_first(attention_mask != 0)
-                tokens, attention_mask = take_positions(tokens, order), take_positions(attention_mask, order)
+            if attention_mask is not None or context_len:  # Each prompt must end where its continuation starts.
+                mask = tokens.new_ones(tokens.shape[:2]) if attention_mask is None else attention_mask
+                longest = max(1, int((mask != 0).sum(dim=1).max())) if mems is not None else tokens.shape[1]
+                order = padding_first(mask != 0)[:, -min(longest, context_len or longest) :]
+                tokens, attention_mask = take_positions(tokens, order), take_positions(mask, order)
                 resets = None if resets is None else take_positions(resets, order)
+            if context_len:
+                lengths["mem_len"] = -1  # Any positive length could start the memory with zeros.
         else:
             tokens, attention_mask, resets = input_ids[:, -1:], None, None
+            lengths.pop("segment_len", None)
         if use_cache is False and isinstance(mems, Memory):
             mems = mems._without_kv_cache()
         inputs = {
@@ -64,6 +92,7 @@ class MemoryGenerationMixin(GenerationMixin):
             "mems": mems,
             **({} if resets is None else {"resets": resets}),
             **self._next_token_inputs(tokens),
+            **lengths,
             **{key: value for key, value in kwargs.items() if value is not None and key not in NOT_FOR_FORWARD},
         }
         if not is_first_iteration and mems is not None and current_generation(self):
@@ -93,10 +122,16 @@ class MemoryGenerationMixin(GenerationMixin):
                 generation.recorder.record(outputs["mems"])
         return {**model_kwargs, "mems": outputs["mems"], "attention_mask": None}
 
+    def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        """The last hook that sees the caller's mask. transformers then drops one that hides nothing."""
+        tokens, name, model_kwargs = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
+        return tokens, name, with_only_new_tokens(tokens, model_kwargs)
+
     def _expand_inputs_for_generation(
         self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Any = None, **model_kwargs: Any
     ) -> tuple[Any, dict[str, Any]]:
-        """transformers repeats only tensors for beams."""
+        """transformers repeats only tensors for beams. Also, only by now has it inferred any mask."""
+        model_kwargs = after_first_turn(input_ids, model_kwargs)
         mems = model_kwargs.get("mems")
         if mems is not None and expand_size > 1:
             memory = mems if isinstance(mems, Memory) else Memory(mems)
@@ -146,7 +181,12 @@ class MemoryGenerationMixin(GenerationMixin):
     def _decode(self, loop: Callable[..., Any], input_ids: Tensor, **options: Any) -> object:
         """Run one of transformers' loops, whose guidance passes a `cache`, and whose last cache belongs to no row."""
         settings, mem_len = options["generation_config"], options.get("mem_len")
-        options["logits_processor"] = with_own_guidance(options["logits_processor"], settings.num_beams, mem_len)
+        if settings.prefill_chunk_size is not None:  # transformers would cut across the padding of a batch.
+            if settings.prefill_chunk_size < 1:
+                raise ValueError(f"prefill_chunk_size must be at least 1, not {settings.prefill_chunk_size}.")
+            options["segment_len"], settings.prefill_chunk_size = settings.prefill_chunk_size, None
+        lengths = {name: options.get(name) for name in ("mem_len", "segment_len", "clamp_len", "same_length")}
+        options["logits_processor"] = with_own_guidance(options["logits_processor"], settings.num_beams, lengths)
         if mem_len == 0:
             raise ValueError(
                 "generate keeps the text so far in the memory, so mem_len cannot be 0. -1 keeps all of it."
@@ -155,9 +195,9 @@ class MemoryGenerationMixin(GenerationMixin):
         with generating(self, wants_cuda_graph) as generation:
             if not settings.return_dict_in_generate:
                 return loop(input_ids, **options)
-            limit = self._next_token_inputs(input_ids)["mem_len"] if mem_len is None else mem_len
+            limit = self._lengths(options)[0]["mem_len"]
             recorder = generation.recorder = MemoryRecorder(options["stopping_criteria"], limit, settings.num_beams > 1)
-            return recorder.with_mems(loop(input_ids, **options | {"stopping_criteria": recorder}))
+            return recorder.with_mems(loop(input_ids, **options | {"stopping_criteria": recorder}), input_ids.shape[1])
 
 
 def keep_positions(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:

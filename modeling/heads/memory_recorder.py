@@ -66,16 +66,18 @@ class MemoryRecorder(StoppingCriteriaList):
             needed = {step for end in ends for step in range(end - self.mem_len, end + 1)}
             self.added = {step: states for step, states in self.added.items() if step in needed}
 
-    def with_mems(self, output: GenerateDecoderOnlyOutput | GenerateBeamDecoderOnlyOutput) -> object:
+    def with_mems(self, output: GenerateDecoderOnlyOutput | GenerateBeamDecoderOnlyOutput, prompt_len: int) -> object:
+        last_steps = self.last_steps
         if isinstance(output, GenerateBeamDecoderOnlyOutput):
             assert output.beam_indices is not None
-            mems = self._along(output.beam_indices.long())
+            mems, last_steps = self._along(output.beam_indices.long()), (output.beam_indices >= 0).sum(dim=1) - 1
         elif (self.last_steps == self.step).all():
             mems = self.last
         else:
             steps = torch.arange(self.step + 1, device=self.last_steps.device)
             rows = torch.arange(len(self.last_steps), device=steps.device)[:, None]
             mems = self._along(torch.where(steps <= self.last_steps[:, None], rows, -1))
+        mems._history = output.sequences.clone(), prompt_len + last_steps
         # transformers has put the last memory in its own field for a cache, whose name depends on the release.
         fields: dict[str, Any] = {name: mems if isinstance(value, Memory) else value for name, value in output.items()}
         return (BeamsWithMemory if "beam_indices" in output else SampledWithMemory)(**fields, mems=mems)

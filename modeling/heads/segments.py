@@ -1,11 +1,12 @@
 """Cutting a batch of long rows into segments. Each row is cut as if it were alone, wherever its padding lies."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed, nn
 from transformers import PreTrainedConfig
+from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from ..padding import padding_first
 
@@ -30,9 +31,62 @@ class Segment(NamedTuple):
     """[B] its number of tokens without the closing ones. It is 0 in a row that has ended."""
 
 
-def needs_segments(config: PreTrainedConfig, length: int) -> bool:
-    segment_len = getattr(config, "segment_len", None)
-    return segment_len is not None and length > segment_len
+def evaluation_lengths(config: PreTrainedConfig) -> dict[str, Any]:
+    """Arguments for a language model's `forward` that make it read as `evaluate` does, as far as the config says."""
+    tested = getattr(config, "evaluation", None) or {}
+    names = ("mem_len",) if hasattr(config, "bi_data") else ("mem_len", "clamp_len", "same_length")
+    lengths = {name: tested[name] for name in names if name in tested}
+    recorded = tested.get("tgt_len") or getattr(config, "tgt_len", None), getattr(config, "segment_len", None)
+    return lengths | ({"segment_len": min(filter(None, recorded))} if any(recorded) else {})
+
+
+def segment_len_for(model: Any, tokens: Any, segment_len: int | None = None) -> int | None:
+    """The length of the segments in which to read `tokens` [B, L, ...], or None for one piece.
+
+    Args:
+        segment_len: Overrides the config's. -1 is one piece.
+    """
+    segment_len = getattr(model.config, "segment_len", None) if segment_len is None else segment_len
+    if segment_len is None or segment_len == -1:
+        return None
+    if segment_len < 1:
+        raise ValueError(f"segment_len must be positive, or -1 to read the input in one piece, not {segment_len}.")
+    return segment_len if largest_in_any_process(model, tokens.shape[1], tokens.device) > segment_len else None
+
+
+def classifies_in_segments(model: nn.Module, tokens: Any) -> bool:
+    if segment_len_for(model, tokens) is None:
+        return False
+    if _is_distributed() and _has_sharded_weights(model):
+        raise ValueError(
+            "A sequence classifier cannot read an input longer than segment_len under FSDP or ZeRO 3: each process "
+            "needs its own number of segments, and they would wait for each other without end. Use DDP or ZeRO 2."
+        )
+    return True
+
+
+def largest_in_any_process(model: nn.Module, length: int, device: torch.device) -> int:
+    """Processes that share out the weights must call each layer equally often, or they wait for each other forever."""
+    return _largest_if_sharded(model, length, device) if _is_distributed() else length
+
+
+def _is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+@not_compiled
+def _has_sharded_weights(model: nn.Module) -> bool:
+    is_under_zero_3 = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return is_under_zero_3 or any(map(is_fsdp_managed_module, model.modules()))
+
+
+@not_compiled
+def _largest_if_sharded(model: nn.Module, length: int, device: torch.device) -> int:
+    if not _has_sharded_weights(model):
+        return length
+    largest = torch.tensor(length, device=device)
+    distributed.all_reduce(largest, distributed.ReduceOp.MAX)
+    return int(largest)
 
 
 def refuse_in_segments(**arguments: object) -> None:

@@ -39,9 +39,9 @@ class StopStrings(StoppingCriteria):
 class _Guidance(UnbatchedClassifierFreeGuidanceLogitsProcessor):
     """Decodes the unconditional text as `generate` does, with a memory of its own."""
 
-    def __init__(self, stock: UnbatchedClassifierFreeGuidanceLogitsProcessor, mem_len: int | None) -> None:
+    def __init__(self, stock: UnbatchedClassifierFreeGuidanceLogitsProcessor, lengths: dict[str, Any]) -> None:
         vars(self).update(vars(stock))
-        self.mem_len = mem_len
+        self.lengths = lengths
         self.mems: Memory | None = None
 
     def get_unconditional_logits(self, input_ids: Tensor) -> Tensor:
@@ -55,17 +55,17 @@ class _Guidance(UnbatchedClassifierFreeGuidanceLogitsProcessor):
             )
         else:
             tokens, mask = input_ids[:, -1:], None
-        inputs = self.model.prepare_inputs_for_generation(tokens, self.mems, mask, mem_len=self.mem_len)
+        inputs = self.model.prepare_inputs_for_generation(tokens, self.mems, mask, **self.lengths)
         output = self.model(**inputs, return_dict=True)
         self.mems = output.mems
         logits: Tensor = output.logits
         return logits
 
 
-def with_own_guidance(processors: LogitsProcessorList, num_beams: int, mem_len: int | None) -> LogitsProcessorList:
+def with_own_guidance(processors: LogitsProcessorList, num_beams: int, lengths: dict[str, Any]) -> LogitsProcessorList:
     is_stock = [type(processor) is UnbatchedClassifierFreeGuidanceLogitsProcessor for processor in processors]
     if any(is_stock) and num_beams > 1:
         raise ValueError("guidance_scale does not go with beam search: the unconditional text cannot follow the beams.")
     return LogitsProcessorList(
-        _Guidance(p, mem_len) if stock else p for p, stock in zip(processors, is_stock, strict=True)
+        _Guidance(p, lengths) if stock else p for p, stock in zip(processors, is_stock, strict=True)
     )

@@ -26,6 +26,9 @@ class Memory(Sequence[Tensor]):
             that come from other `mems` keep their padding, and any other states have none.
     """
 
+    _history: tuple[Tensor, Tensor] | None = None
+    """After `generate`: its sequences [B, L], and how many columns [B] of each have been read."""
+
     def __init__(self, states: Iterable[Tensor], attention_mask: Tensor | None = None) -> None:
         self._states = list(states)
         self._mask = None if attention_mask is None else attention_mask.bool()
@@ -71,7 +74,8 @@ class Memory(Sequence[Tensor]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         mask = self.attention_mask
-        return Memory, ([with_marks(states.detach(), mask) for states in self._states], mask)
+        history = None if self._history is None else {"_history": self._history}
+        return Memory, ([with_marks(states.detach(), mask) for states in self._states], mask), history
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,7 +96,14 @@ class Memory(Sequence[Tensor]):
             rows: Their indices, which may repeat, or one boolean for each row.
         """
         index = self._row_indices(rows)
-        return self._changed(lambda part: part.index_select(0, index.to(part.device)), self.attention_mask)
+
+        def select(part: Tensor) -> Tensor:
+            return part.index_select(0, index.to(part.device))
+
+        selected = self._changed(select, self.attention_mask)
+        if self._history is not None:
+            selected._history = select(self._history[0]), select(self._history[1])
+        return selected
 
     def reset_rows(self, rows: Tensor | Sequence[int]) -> "Memory":
         """This memory with some rows emptied. The next call treats them as it would with no `mems` at all.
@@ -144,7 +155,9 @@ class Memory(Sequence[Tensor]):
         moved, mask = [states.to(*args, **kwargs) for states in self._states], self.attention_mask
         if all(new is old for new, old in zip(moved, self._states, strict=True)):
             return self
-        return Memory._private(moved, None if mask is None else mask.to(moved[0].device))
+        memory = Memory._private(moved, None if mask is None else mask.to(moved[0].device))
+        memory._history = self._history
+        return memory
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a safetensors file.

@@ -60,8 +60,8 @@ class TransfoXLConfig(RecurrentConfig):
         word_dropout: In training, the chance that a word is dropped from the embedding for a whole batch.
         tgt_len: The segment length that the model was trained or is usually evaluated with, if known.
         evaluation: The options that `evaluate` uses by default, where they differ from training: `tgt_len`, `mem_len`,
-            `clamp_len`, `same_length`, `reset_documents`, `spelled_out`.
-        segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
+            `clamp_len`, `same_length`, `reset_documents`, `spelled_out`. `generate` and `score` use the first four.
+        segment_len: If set, each head reads a longer input in segments of this length, with memory.
         init: The distribution of new weights: `normal` or `uniform`.
         init_std: The standard deviation of the normal one.
         init_range: The bound of the uniform one.
@@ -130,9 +130,12 @@ class TransfoXLConfig(RecurrentConfig):
 
         Args:
             config_dict: The content of `config.json`.
-            **kwargs: Fields to override.
+            **kwargs: Fields to override. They also replace what `evaluation` says about them.
         """
-        return super().from_dict({name: value for name, value in config_dict.items() if name != "ext_len"}, **kwargs)
+        saved = {name: value for name, value in config_dict.items() if name != "ext_len"}
+        if saved.get("evaluation"):
+            saved["evaluation"] = {name: value for name, value in saved["evaluation"].items() if name not in kwargs}
+        return super().from_dict(saved, **kwargs)
 
     @property
     def clusters(self) -> list[range]:

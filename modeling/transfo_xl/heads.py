@@ -14,8 +14,9 @@ from ..fast.fast_modules import with_fast_ops
 from ..heads.arguments import head_of
 from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.long_documents import classify_in_segments
+from ..heads.long_rows import read_in_segments
 from ..heads.losses import class_loss, classification_loss, mean_loss, one_per_row, only_where
-from ..heads.segments import needs_segments, refuse_in_segments
+from ..heads.segments import classifies_in_segments, refuse_in_segments, segment_len_for
 from ..outputs import LanguageModelOutput, LogitsOutput, passed_on
 from ..padding import last_token, take_positions
 from ..remote_code import IS_REMOTE_CODE
@@ -76,8 +77,7 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         return torch.ones(inputs_tensor.shape[:2], dtype=torch.long, device=inputs_tensor.device)
 
     def _next_token_inputs(self, tokens: Tensor) -> dict[str, Any]:
-        # A model without a memory has nowhere else to keep the text so far.
-        return {"logits_to_keep": 1, "mem_len": self.config.mem_len or -1}
+        return {"logits_to_keep": 1}
 
     @head_of(TransfoXLModel.forward)
     def forward(
@@ -98,6 +98,9 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         output_logits: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
         detach_mems: bool = True,
+        segment_len: int | None = None,
+        clamp_len: int | None = None,
+        same_length: bool | None = None,
         **shifted: Tensor | None,
     ) -> LanguageModelOutput:
         """Predict each next token. `logits` are normalised log-probabilities.
@@ -111,19 +114,22 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
             output_logits: Whether to return logits. By default yes, except that an adaptive softmax with labels skips
                 them in training, and also in evaluation if it has more than 65,536 words.
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
+            segment_len: Overrides the config for this call. -1 reads the input in one piece.
             **shifted: Only `shift_labels`.
         """
         shift_labels = shifted.pop("shift_labels", None)
         if shifted:
             raise TypeError(f"{type(self).__name__}.forward() got an unexpected keyword argument {min(shifted)!r}")
         inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
-        options = {"attention_mask": attention_mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
+        options: dict[str, Any] = {"use_cache": use_cache, "mem_len": mem_len, "detach_mems": detach_mems}
+        overrides = {"clamp_len": clamp_len, "same_length": same_length}
+        options |= {name: value for name, value in overrides.items() if value is not None}
         name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
         targets = None
         if given is not None:
             check_shape(name, given, *check_tokens(input_ids, inputs_embeds, self.config))
             targets = HostCopy(_next_tokens(given, shift_labels is not None, attention_mask, resets))
-        base = self.transformer(*inputs, **options, detach_mems=detach_mems, return_dict=True)
+        base = _read_rows(self, inputs, attention_mask, resets, options, segment_len)
         hidden, size = base.last_hidden_state, self.config.vocab_size
         if targets is not None:
             check_ids(name, targets, size, f"the vocabulary has {size} tokens", IGNORE_INDEX)
@@ -137,6 +143,30 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         loss = mean_loss(losses, targets.tensor, num_items_in_batch)
         losses = losses[:, :-1] if shift_labels is None else losses
         return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **passed_on(base))
+
+
+def _read_rows(
+    model: Any,
+    inputs: tuple[Any, ...],
+    attention_mask: Tensor | None,
+    resets: Tensor | None,
+    options: dict[str, Any],
+    segment_len: int | None = None,
+) -> Any:
+    """The base model's output, from one call or from one for each segment. `inputs` are its first arguments."""
+    input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states = inputs
+    batch, length = check_tokens(input_ids, inputs_embeds, model.config)
+    segment_len = segment_len_for(model, inputs_embeds if input_ids is None else input_ids, segment_len)
+    if segment_len is None:
+        return model.transformer(*inputs, attention_mask=attention_mask, resets=resets, **options, return_dict=True)
+    by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "resets": resets}
+    each = {
+        "head_mask": head_mask,
+        "output_attentions": output_attentions,
+        "output_hidden_states": output_hidden_states,
+    }
+    mask = padding_mask(attention_mask, None, batch, length)
+    return read_in_segments(model.transformer, segment_len, by_token, mask, mems, options | each, is_tracing())
 
 
 def _next_tokens(labels: Tensor, are_shifted: bool, attention_mask: Tensor | None, resets: Tensor | None) -> Tensor:
@@ -197,7 +227,7 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
             mask = tokens_so_far > 0  # No token can see the pads after it, which transformers 4 leaves in `mems`.
             text = mask & (tokens_before < tokens_so_far[:, -1:])
         targets = None if labels is None else HostCopy(one_per_row(labels))
-        if needs_segments(self.config, length):
+        if classifies_in_segments(self, inputs_embeds if input_ids is None else input_ids):
             refuse_in_segments(head_mask=head_mask, resets=resets, output_attentions=output_attentions or None)
             by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
             each = {"mem_len": mem_len, "output_hidden_states": output_hidden_states, "detach_mems": detach_mems}
@@ -257,10 +287,10 @@ class TransfoXLForTokenClassification(TransfoXLPreTrainedModel):
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
         """
         inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
-        options = {"attention_mask": attention_mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
+        options = {"use_cache": use_cache, "mem_len": mem_len, "detach_mems": detach_mems}
         is_token = padding_mask(attention_mask, None, *check_tokens(input_ids, inputs_embeds, self.config))
         targets = None if labels is None else HostCopy(only_where(is_token, labels))
-        base = self.transformer(*inputs, **options, detach_mems=detach_mems, return_dict=True)
+        base = _read_rows(self, inputs, attention_mask, resets, options)
         logits = self.classifier(base.last_hidden_state)
         loss = None if targets is None else class_loss(logits, targets, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **passed_on(base))

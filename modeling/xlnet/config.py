@@ -47,7 +47,8 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
         end_n_top: How many ends it keeps for each start.
         soft_answer_start: In training, judge answerability from the expected start state, as the authors' code does
             and as inference must. Otherwise from the state at the true start, as transformers does.
-        segment_len: If set, the sequence classifier reads a longer input in segments of this length, with memory.
+        segment_len: If set, the sequence and token classifiers read a longer input in segments of this length, with
+            memory. So does the language model, with `uni`.
         pad_token_id: The id with which `generate` pads.
         bos_token_id: The id from which it starts without a prompt.
         eos_token_id: The id, or ids, at which it stops.

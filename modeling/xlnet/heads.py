@@ -13,12 +13,13 @@ from ..fast.layer_kinds import is_bare
 from ..heads.arguments import head_of
 from ..heads.long_documents import classify_in_segments
 from ..heads.losses import class_loss, classification_loss, one_per_row, only_where
-from ..heads.segments import needs_segments, refuse_in_segments
+from ..heads.segments import classifies_in_segments, refuse_in_segments
 from ..outputs import BaseOutput, LogitsOutput, passed_on
 from .config import XLNetConfig
 from .model import XLNetModel
 from .pooling import XLNetSequenceSummary, keep_pooling_with_weights
 from .pretrained import XLNetPreTrainedModel
+from .reading import read_xlnet_rows
 
 
 class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenceClassification):
@@ -70,7 +71,7 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenc
         batch, length = check_tokens(input_ids, inputs_embeds, self.config)
         mask = padding_mask(attention_mask, input_mask, batch, length)
         targets = None if labels is None else HostCopy(one_per_row(labels))
-        if needs_segments(self.config, length):
+        if classifies_in_segments(self, inputs_embeds if input_ids is None else input_ids):
             refuse_in_segments(perm_mask=perm_mask, target_mapping=target_mapping, resets=resets)
             refuse_in_segments(output_attentions=output_attentions or None)
             by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "token_type_ids": token_type_ids}
@@ -214,7 +215,7 @@ class XLNetForTokenClassification(XLNetPreTrainedModel, stock.XLNetForTokenClass
         options = {"use_cache": use_cache, "mem_len": mem_len, "resets": resets, "detach_mems": detach_mems}
         is_token = padding_mask(attention_mask, input_mask, *check_tokens(input_ids, inputs_embeds, self.config))
         targets = None if labels is None else HostCopy(only_where(is_token, labels))
-        base = self.transformer(*text, *switches, return_dict=True, **options)
+        base = read_xlnet_rows(self, (*text, *switches), options)
         logits = self.classifier(base.last_hidden_state)
         loss = None if targets is None else class_loss(logits, targets, num_items_in_batch)
         return LogitsOutput(loss=loss, logits=logits, **passed_on(base))

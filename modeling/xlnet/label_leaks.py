@@ -12,7 +12,8 @@ from ..checks import IGNORE_INDEX, HostCopy
 LEAK_MESSAGE = (
     "XLNet can see the tokens that it is asked to predict, so this loss would mean nothing. It is not a causal model: "
     "pass a perm_mask and a target_mapping for a factorization order, as PermutationCollator does. To train or score "
-    "from left to right, use MemoryTrainer with NextTokenObjective, or transformers_xl.score."
+    "from left to right, use MemoryTrainer with NextTokenObjective, or transformers_xl.score. With "
+    'attn_type="uni", a perm_mask that hides the diagonal, and target_positions for all tokens, do the same.'
 )
 TOO_MANY_FOR_CHANCE = 8
 """One masked-LM batch in a hundred million has this many targets, all unchanged."""
@@ -26,17 +27,16 @@ def refuse_leak(leaks: HostCopy) -> None:
         torch._assert_async(~leaks.tensor, LEAK_MESSAGE)
 
 
-def visible_positions(attention_mask: Tensor, perm_mask: Tensor | None, causal: bool) -> Tensor:
-    """[B, T, T] true where the masks let position i see position j. `attention_mask` [B, T] is false at padding."""
-    visible = attention_mask[:, None, :].expand(-1, attention_mask.shape[1], -1)
-    if perm_mask is not None:
-        visible = visible & (perm_mask.to(visible.device) == 0)
-    return visible.tril() if causal else visible
+def content_stream_leaks(
+    input_ids: Tensor, labels: Tensor, attention_mask: Tensor, hidden: Tensor | None, causal: bool
+) -> Tensor:
+    """Whether `labels` [B, T] are those of a causal model: each position's own token, or a visible next token.
 
-
-def content_stream_leaks(input_ids: Tensor, labels: Tensor, attention_mask: Tensor, visible: Tensor) -> Tensor:
-    """Whether `labels` [B, T] are those of a causal model: each position's own token, or a visible next token."""
-    next_is_visible = visible.diagonal(1, dim1=1, dim2=2)
+    `attention_mask` [B, T] is false at padding, and `hidden` [B or 1, T, T] is the `perm_mask`.
+    """
+    next_is_visible = attention_mask[:, 1:] & (not causal)
+    if hidden is not None:
+        next_is_visible = next_is_visible & ~hidden.diagonal(1, dim1=1, dim2=2)
     next_labels = labels[:, :-1].masked_fill(~next_is_visible, IGNORE_INDEX)
     own = _is_a_copy(input_ids, labels, attention_mask)
     return own | _is_a_copy(input_ids[:, 1:], next_labels, attention_mask[:, 1:])
@@ -50,7 +50,9 @@ def _is_a_copy(input_ids: Tensor, labels: Tensor, attention_mask: Tensor) -> Ten
     return is_no_chance & ((labels == input_ids) | ~counted).all()
 
 
-def query_stream_leaks(input_ids: Tensor, labels: Tensor, targets: Tensor, visible: Tensor, n_layer: int) -> Tensor:
+def query_stream_leaks(
+    input_ids: Tensor, labels: Tensor, targets: Tensor, attention_mask: Tensor, hidden: Tensor | None, n_layer: int
+) -> Tensor:
     """Whether the targets [B, P] that can see their own position find their `labels` [B, P] there.
 
     A target also sees a token through any position that saw it in a lower layer.
@@ -58,9 +60,15 @@ def query_stream_leaks(input_ids: Tensor, labels: Tensor, targets: Tensor, visib
     length = input_ids.shape[1]
     counted = (labels != IGNORE_INDEX) & (targets >= 0) & (targets < length)
     own = targets.clamp(0, length - 1)
-    one_step = (visible | torch.eye(length, dtype=torch.bool, device=visible.device)).float()
-    reached = visible.gather(1, own[:, :, None].expand(-1, -1, length)).float()  # [B, P, T]
-    for _ in range(n_layer - 1):
-        reached = (reached @ one_step).clamp(max=1)
-    exposed = counted & (reached.gather(2, own[:, :, None])[:, :, 0] > 0)
+    sees_own = attention_mask.gather(1, own)
+    if hidden is not None and n_layer == 1:
+        sees_own = sees_own & ~hidden.diagonal(dim1=1, dim2=2).expand_as(input_ids).gather(1, own)
+    elif hidden is not None:
+        visible = attention_mask[:, None, :] & ~hidden
+        one_step = (visible | torch.eye(length, dtype=torch.bool, device=visible.device)).float()
+        reached = visible.gather(1, own[:, :, None].expand(-1, -1, length)).float()  # [B, P, T]
+        for _ in range(n_layer - 1):
+            reached = (reached @ one_step).clamp(max=1)
+        sees_own = reached.gather(2, own[:, :, None])[:, :, 0] > 0
+    exposed = counted & sees_own
     return exposed.any() & ((labels == input_ids.gather(1, own)) | ~exposed).all()

@@ -16,9 +16,10 @@ from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.losses import label_losses, mean_loss, only_where
 from ..outputs import LanguageModelOutput, passed_on
 from .config import XLNetConfig
-from .label_leaks import LEAK_MESSAGE, content_stream_leaks, query_stream_leaks, refuse_leak, visible_positions
+from .label_leaks import LEAK_MESSAGE, content_stream_leaks, query_stream_leaks, refuse_leak
 from .model import XLNetModel
 from .pretrained import XLNetPreTrainedModel
+from .reading import read_xlnet_rows
 from .targets import positions_to_predict
 
 
@@ -52,8 +53,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
 
     def _next_token_inputs(self, tokens: Tensor) -> dict[str, Any]:
         after_input = torch.full((tokens.shape[0], 1), tokens.shape[1], device=tokens.device)
-        memory = {"use_mems": True, "mem_len": self.config.mem_len or -1, "reuse_len": 0}
-        return {"target_positions": after_input, "bi_data": False, **memory}
+        return {"target_positions": after_input, "bi_data": False, "use_mems": True, "reuse_len": 0}
 
     @head_of(XLNetModel.forward)
     def forward(
@@ -81,6 +81,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
         resets: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         detach_mems: bool = True,
+        segment_len: int | None = None,
     ) -> LanguageModelOutput:
         """Predict the targets, or without any, each position from its content stream.
 
@@ -88,6 +89,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
             labels: [B, P] the targets' tokens, unshifted, or -100. Labels that the model can see are refused.
             logits_to_keep: Return the logits of only this many last positions, or of the given ones.
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
+            segment_len: Overrides the config for this call. -1 reads the input in one piece.
         """
         text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
         switches = use_mems, output_attentions, output_hidden_states
@@ -104,7 +106,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
                 positions = positions_to_predict(target_mapping, target_positions, batch, length)
             predicted = HostCopy(only_where(is_token if positions is None else positions >= 0, labels))
             leaks = self._leaks(input_ids, predicted.tensor, is_token, perm_mask, positions, input_q is not None)
-        base = self.transformer(*text, *switches, return_dict=True, **targets, **options, **recurrence)
+        base = read_xlnet_rows(self, (*text, *switches), {**targets, **options, **recurrence}, segment_len)
         hidden = keep_positions(base.last_hidden_state, logits_to_keep)
         logits = with_fast_ops(self.lm_loss, hidden)(hidden)
         if predicted is None:
@@ -135,9 +137,11 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
         if perm_mask is not None and perm_mask.shape not in ((batch, length, length), (1, length, length)):
             return None
         mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.to(device)
-        visible, labels = visible_positions(mask, perm_mask, self.config.attn_type == "uni"), labels.to(device)
+        causal, labels = self.config.attn_type == "uni", labels.to(device)
+        hidden = None if perm_mask is None else perm_mask.to(device) != 0
         if targets is None and queries_everywhere:
             targets = torch.arange(length, device=device).expand_as(input_ids)
         if targets is None:
-            return HostCopy(content_stream_leaks(input_ids, labels, mask, visible))
-        return HostCopy(query_stream_leaks(input_ids, labels, targets.to(device), visible, self.config.n_layer))
+            return HostCopy(content_stream_leaks(input_ids, labels, mask, hidden, causal))
+        depth = 1 if causal else self.config.n_layer  # No earlier position of a causal model has seen a target.
+        return HostCopy(query_stream_leaks(input_ids, labels, targets.to(device), mask, hidden, depth))

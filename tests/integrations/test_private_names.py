@@ -18,7 +18,7 @@ OVERRIDES = {
     "TransfoXLLMHeadModel": "_prepare_attention_mask_for_generation",
     "MemoryGenerationMixin": "_supports_default_dynamic_cache _prepare_cache_for_generation _sample _beam_search "
     "_valid_auto_compile_criteria _update_model_kwargs_for_generation _expand_inputs_for_generation "
-    "_get_stopping_criteria _update_finished_beams",
+    "_get_stopping_criteria _update_finished_beams _prepare_model_inputs",
     "RecurrentTokenizer": "_add_tokens _get_padding_truncation_strategies _encode_plus",
     "TransfoXLTokenizer": "_encode_plus _decode _save_pretrained",
     "XLNetTokenizer": "_save_pretrained",

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, XLNetConfig
 
 from ..modeling.checks import IGNORE_INDEX, HostCopy
 from ..modeling.fast.fast_modules import with_fast_ops
 from ..modeling.heads.losses import precise
+from ..modeling.heads.segments import evaluation_lengths
 from ..tokenization.unknown_tokens import check_unknown_share, count_unknown
 from .batching import chunks, token_batches
+from .infilling import MAX_TOKENS
 
 SEGMENT_LEN = 512
+"""For a model that records no length."""
 MAX_LOGITS = 2**23
 """The softmax takes only so many positions at a time that it has this many logits, or `MIN_POSITIONS`."""
 MIN_POSITIONS = 128
@@ -61,9 +64,13 @@ def left_to_right_inputs(model_type: str, window: Tensor, real: Tensor | None = 
 
 @torch.no_grad()
 def score(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: str | Sequence[str], batch_size: int = 16
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    texts: str | Sequence[str],
+    batch_size: int = 16,
+    bidirectional: bool = False,
 ) -> list[TextScore]:
-    """Score each text from left to right. A text of any length is read in segments, with the model's memory.
+    """Score each text from left to right. A text of any length is read in segments, as `evaluate` reads it.
 
     Every token is scored. Transformer-XL reads a line end first, since it predicts from the previous position; one
     whose vocabulary has none (enwik8, text8) reads a space.
@@ -74,13 +81,21 @@ def score(
         tokenizer: Its tokenizer.
         texts: One text, or several.
         batch_size: How many texts to read at a time. Texts of more than 512 tokens go fewer at a time.
+        bidirectional: Give each token's log-probability given all the other tokens of its text, whose sum is the
+            pseudo-log-likelihood. It needs XLNet, which reads a text of up to 4,096 tokens once for each token.
     """
     if not model.can_generate():
         raise ValueError(f"Scoring needs a language-model head, which {type(model).__name__} lacks.")
+    if bidirectional and model.config.attn_type != "bi":
+        raise ValueError('Bidirectional scores need an XLNet with attn_type "bi". This model reads from left to right.')
     texts = [texts] if isinstance(texts, str) else list(texts)
     encoded = (tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"] for chunk in chunks(texts, len))
     rows = list(chain.from_iterable(encoded))
     lengths = list(map(len, rows))
+    if bidirectional and max(lengths, default=0) > MAX_TOKENS:
+        raise ValueError(
+            f"A text has {max(lengths):,} tokens, and the limit for bidirectional scores is {MAX_TOKENS:,}."
+        )
     check_context(model, max(lengths, default=0))
     unknown = [count_unknown(tokenizer, text, row) for text, row in zip(texts, rows, strict=True)]
     check_unknown_share(sum(unknown) / max(1, sum(lengths)), "these texts")
@@ -92,7 +107,10 @@ def score(
     try:
         model.eval()
         for chosen in token_batches(lengths, batch_size):
-            log_probs = _log_probs(model, [torch.tensor([start, *rows[index]]) for index in chosen])
+            windows = pad_sequence([torch.tensor([start, *rows[index]]) for index in chosen], True, -1).to(model.device)
+            log_probs = (
+                _given_all_others(model, windows[:, 1:], batch_size) if bidirectional else _log_probs(model, windows)
+            )
             for index, row in zip(chosen, log_probs.tolist(), strict=True):
                 row = row[: lengths[index]]
                 share = unknown[index] / max(1, len(row))
@@ -102,8 +120,13 @@ def score(
     return [scores[index] for index in range(len(rows))]
 
 
+def _is_xlnet(model: PreTrainedModel) -> bool:
+    """A subclass may have a `model_type` of its own."""
+    return isinstance(model.config, XLNetConfig)
+
+
 def check_context(model: PreTrainedModel, tokens: int) -> None:
-    if model.config.model_type == "xlnet" and model.config.mem_len is None and tokens > MAX_UNBOUNDED_CONTEXT:
+    if _is_xlnet(model) and model.config.mem_len is None and tokens > MAX_UNBOUNDED_CONTEXT:
         raise ValueError(
             f"The text has {tokens:,} tokens, and the limit is {MAX_UNBOUNDED_CONTEXT:,} for a model whose memory keeps "
             "everything. Set mem_len in its config, or use `evaluate --file`."
@@ -111,33 +134,48 @@ def check_context(model: PreTrainedModel, tokens: int) -> None:
 
 
 def _start_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
-    if model.config.model_type == "xlnet":
+    if _is_xlnet(model):
         return 0  # Never read.
     line_end = tokenizer.encode_lines([""])[0] if hasattr(tokenizer, "encode_lines") else []
     return int((line_end or tokenizer(" ", add_special_tokens=False)["input_ids"] or [0])[-1])
 
 
-def _log_probs(model: PreTrainedModel, rows: list[Tensor]) -> Tensor:
-    """[B, longest row - 1] for rows that each begin with a token that is not scored."""
-    windows = pad_sequence(rows, batch_first=True, padding_value=-1).to(model.device)
-    parts, mems = [torch.zeros(len(rows), 0, device=model.device)], None
-    for first in range(0, windows.shape[1] - 1, SEGMENT_LEN):
-        window = windows[:, first : first + SEGMENT_LEN + 1]
-        inputs = left_to_right_inputs(model.config.model_type, window.clamp(min=0), window[:, 1:] >= 0)
+def _log_probs(model: PreTrainedModel, windows: Tensor) -> Tensor:
+    """[B, L] for `windows` [B, 1 + L], whose rows begin with a token that is not scored, and are padded with -1."""
+    lengths, kind = evaluation_lengths(model.config), "xlnet" if _is_xlnet(model) else "transfo-xl"
+    step = lengths.pop("segment_len", SEGMENT_LEN)
+    parts, mems = [torch.zeros(len(windows), 0, device=model.device)], None
+    for first in range(0, windows.shape[1] - 1, step):
+        window = windows[:, first : first + step + 1]
+        inputs = left_to_right_inputs(kind, window.clamp(min=0), window[:, 1:] >= 0)
         is_token = inputs["attention_mask"]
         for_body = {name: value for name, value in inputs.items() if name not in _HEAD_ARGUMENTS}
-        output = cast(Any, model.transformer)(**for_body, mems=mems, return_dict=True)
+        output = cast(Any, model.transformer)(**for_body, **lengths, mems=mems, return_dict=True)
         hidden, mems = output.last_hidden_state, output.mems
         losses = _losses(model, hidden[is_token.to(hidden.device)], window[:, 1:][is_token])
         parts.append(losses.new_zeros(is_token.shape).masked_scatter(is_token, -losses))
     return torch.cat(parts, dim=1)
 
 
+def _given_all_others(model: Any, ids: Tensor, batch_size: int) -> Tensor:
+    """[B, L] for `ids` [B, L] that are padded with -1. Each token is the target of its own copy of the text."""
+    log_probs, length = torch.zeros(ids.shape, device=ids.device), ids.shape[1]
+    places = (ids >= 0).nonzero()
+    for chosen in token_batches([length] * len(places), batch_size):
+        rows, targets = places[chosen].unbind(dim=1)
+        is_target = torch.arange(length, device=ids.device) == targets[:, None]
+        order = {"perm_mask": is_target[:, None].expand(-1, length, -1), "target_positions": targets[:, None]}
+        texts = {"input_ids": ids[rows].clamp(min=0), "attention_mask": ids[rows] >= 0}
+        hidden = model.transformer(**texts, **order, use_mems=False, bi_data=False, return_dict=True).last_hidden_state
+        log_probs[rows, targets] = -_losses(model, hidden[:, 0], ids[rows, targets]).float()
+    return log_probs
+
+
 def _losses(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
     """The losses [N] of `targets` [N] given `hidden` [N, C]. A head's own `forward` would hold all logits at once."""
     step, losses = max(MIN_POSITIONS, MAX_LOGITS // model.config.vocab_size), []
     for states, ids in zip(hidden.split(step), targets.split(step), strict=True):
-        if model.config.model_type == "xlnet":
+        if _is_xlnet(model):
             logits = precise(with_fast_ops(model.lm_loss, states)(states))
             losses.append(F.cross_entropy(logits, ids.to(logits.device), reduction="none"))
         else:

@@ -139,6 +139,7 @@ def score_texts(
     file: str | Path | None = None,
     encoding: str | None = None,
     batch_size: int = 16,
+    bidirectional: bool = False,
     int8: bool = False,
     bf16: bool = False,
 ) -> dict[str, Any]:
@@ -150,6 +151,7 @@ def score_texts(
         file: A file with one text on each line, in place of them.
         encoding: The file's encoding, such as cp1252. By default UTF-8.
         batch_size: Texts at a time, or fewer if they have more than 512 tokens.
+        bidirectional: With XLNet, score each token given all the others of its text, and list these scores too.
         int8: Multiply in 8-bit integers on the CPU: faster, and slightly less exact.
         bf16: Multiply in bfloat16, on a processor or GPU that has instructions for it.
     """
@@ -159,7 +161,8 @@ def score_texts(
     texts = text or [row["text"] for row in read_plain_lines(Path(str(file)), encoding)]
     if not texts:
         raise ValueError(f"{file} is empty: it holds no text.")
-    scores = score(load_trained(AutoModelForCausalLM, model, int8=int8), load_tokenizer(model), texts, batch_size)
+    loaded = load_trained(AutoModelForCausalLM, model, int8=int8)
+    scores = score(loaded, load_tokenizer(model), texts, batch_size, bidirectional)
     rows = [
         {
             "text": line,
@@ -167,6 +170,7 @@ def score_texts(
             "tokens": s.tokens,
             "perplexity": math.exp(-s.log_prob / s.tokens) if s.tokens else math.nan,
             "unknown": s.unknown,
+            **({"token_log_probs": s.token_log_probs} if bidirectional else {}),
         }
         for line, s in zip(texts, scores, strict=True)
     ]

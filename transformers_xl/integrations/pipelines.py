@@ -9,6 +9,8 @@ from transformers.pipelines.text_generation import ReturnType
 
 from ..inference.infilling import blank_inputs
 from ..modeling.heads.generation import continuation
+from ..modeling.heads.long_rows import read_in_segments
+from ..modeling.heads.segments import evaluation_lengths
 from .adapters import our_model_in
 from .answering_pipeline import QuestionAnsweringPipeline
 
@@ -55,12 +57,25 @@ class FillMaskPipeline(fill_mask.FillMaskPipeline):
 
 
 class FeatureExtractionPipeline(feature_extraction.FeatureExtractionPipeline):
-    """A text gets the same features in any batch: `mems` is not taken for one, and padding is dropped."""
+    """A text gets the same features in any batch: `mems` is not taken for one, and padding is dropped.
+
+    A causal base model reads a long text in segments, as `evaluate` does.
+    """
 
     def _forward(self, model_inputs: dict[str, Tensor]) -> object:  # type: ignore[override]
         if not _is_ours(self.model):
             return super()._forward(model_inputs)
-        return {"features": self.model(**model_inputs, use_cache=False)[0], "real": model_inputs["attention_mask"] != 0}
+        model: Any = our_model_in(self.model)
+        is_token, is_causal_body = (
+            model_inputs["attention_mask"] != 0,
+            model is model.base_model and model.config.attn_type != "bi",
+        )
+        options = {"use_cache": False} | (evaluation_lengths(model.config) if is_causal_body else {})
+        if (segment_len := options.pop("segment_len", None)) is None:
+            return {"features": self.model(**model_inputs, **options)[0], "real": is_token}
+        by_token = {name: tensor for name, tensor in model_inputs.items() if name != "attention_mask"}
+        output = read_in_segments(self.model, segment_len, by_token, is_token, None, options, one_shape=False)
+        return {"features": output[0], "real": is_token}
 
     def postprocess(self, model_outputs: Any, *args: object, **kwargs: object) -> object:
         if _is_ours(self.model):
