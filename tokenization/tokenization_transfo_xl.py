@@ -6,15 +6,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import BatchEncoding
+from transformers import BatchEncoding, PreTrainedConfig
 from transformers.tokenization_utils_tokenizers import TokenizersBackend
 
 from ..modeling.remote_code import is_shipped, save_code
+from .added_tokens import AddedTokenFinder
 from .base import HANDLED_OPTIONS, RecurrentTokenizer
 from .counting import BYTE_SYMBOLS, count_bytes, count_characters, count_words
+from .line_ends import set_line_marks, set_pair_separator
 from .pickled_vocabulary import misread_as_latin_1, read_vocabulary
 from .unknown_tokens import pack_hashes, symbol_hash, unpack_hashes
 from .word_rules import join_words, word_normalizer, word_splitter
@@ -25,6 +27,9 @@ VERSION_4_OPTIONS = ("delimiter", "language", "max_size", "min_freq", "never_spl
 _CALL_OPTIONS = frozenset(inspect.signature(TokenizersBackend._encode_plus).parameters) | HANDLED_OPTIONS
 _ASCII_WORD = re.compile(r"[^ \t\n\r\v\f]+")
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+_BEFORE_PUNCTUATION = re.compile(r"\w[,;:.!?，。、；！？।]")
+_WHERE_FILES_ARE = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+PAD = "<pad>"
 MAX_SPLIT_SHARE = 1 / 5
 """If the rules for running text would split more of a vocabulary's words, they are not its rules."""
 
@@ -45,6 +50,8 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         space_symbol: The character that stands for a space (`_` in text8), or "" to leave spaces out.
         keep_newlines: Whether a line end is a character or byte of the text. In enwik8 and text8 it is not.
             Without them, characters may have an `eos_token` after each line, as words do.
+        encode_newlines: Whether a newline in running text becomes the `eos_token`, as it does in a corpus.
+        separate_pairs: Whether a line end stands between the two texts of a pair.
         **kwargs: Those of every transformers tokenizer. A corpus line begins with `bos_token` and ends with
             `eos_token`, if they are set.
     """
@@ -60,6 +67,8 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         corpus_split: str = "whitespace",
         space_symbol: str | None = None,
         keep_newlines: bool = True,
+        encode_newlines: bool = True,
+        separate_pairs: bool = True,
         **kwargs: Any,
     ) -> None:
         if unit not in UNITS:
@@ -75,6 +84,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             vocab = list(dict.fromkeys(words[0] for words in map(str.split, lines) if words))
         self.unit, self.lower_case, self.corpus_split = unit, bool(lower_case), corpus_split
         self.space_symbol, self.keep_newlines = space_symbol, keep_newlines
+        self._encode_newlines, self._separate_pairs = encode_newlines, separate_pairs
         if kwargs.get("tokenizer_object") is None and kwargs.get("tokenizer_file") is None:
             if vocab is None or isinstance(vocab, (str, Path)):
                 raise ValueError(
@@ -92,10 +102,46 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             corpus_split=corpus_split,
             space_symbol=space_symbol,
             keep_newlines=keep_newlines,
+            encode_newlines=encode_newlines,
+            separate_pairs=separate_pairs,
             **kwargs,
         )
         if (pickle or kwargs.get("tokenizer_file")) and (unit, corpus_split) == ("word", "whitespace"):
             self._mend_latin_1()
+        self._set_line_ends()
+
+    @property
+    def encode_newlines(self) -> bool:
+        """Whether a newline in running text becomes the `eos_token`, as it does in a corpus."""
+        return self._encode_newlines
+
+    @encode_newlines.setter
+    def encode_newlines(self, value: bool) -> None:
+        self._encode_newlines = value
+        self._set_line_ends()
+
+    @property
+    def separate_pairs(self) -> bool:
+        """Whether a line end, or in a vocabulary without one a space, stands between the two texts of a pair."""
+        return self._separate_pairs
+
+    @separate_pairs.setter
+    def separate_pairs(self, value: bool) -> None:
+        self._separate_pairs = value
+        self._set_line_ends()
+
+    def _set_line_ends(self) -> None:
+        if self._marks_lines:
+            marks = [token for token in (self.eos_token, self.bos_token) if token and self._encode_newlines]
+            set_line_marks(self._tokenizer, marks, self.unit == "word")
+        set_pair_separator(self._tokenizer, self._id_before_line if self._separate_pairs else None)
+        vars(self).pop("_plain_backend", None)
+
+    @property
+    def _id_before_line(self) -> int | None:
+        if self._marks_lines:
+            return cast(int | None, self.eos_token_id)
+        return next(map(self._ids.get, self._words("\n" if self.keep_newlines else " ")), None)
 
     def _mend_latin_1(self) -> None:
         """The Hub's vocab.pkl, and what was saved from it, spells `é` as `Ã©`. The words keep their ids."""
@@ -137,6 +183,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         """Build a vocabulary from lines of text, most frequent first, as the adaptive softmax needs it.
 
         Text whose punctuation already stands apart, such as WikiText or Penn Treebank, is split at whitespace only.
+        Words and characters end with a `<pad>`.
 
         Args:
             lines: The text. It is read once, and not kept.
@@ -152,11 +199,15 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             specials, counts, corpus_split = ["<unk>"], count_characters(lines), "whitespace"
         else:
             specials, counts, corpus_split, vocab_size = [], count_bytes(lines), "whitespace", None
-        vocab = [*specials, *(symbol for symbol, _ in counts.most_common() if symbol not in specials)]
-        cut: dict[str, Any] = {}
-        if vocab_size and vocab_size < len(vocab):
-            cut["cut_symbols"] = pack_hashes(vocab[vocab_size:])
-        tokenizer = cls(vocab[:vocab_size], unit, lower_case, corpus_split, **cut)
+        symbols = [symbol for symbol, _ in counts.most_common() if symbol not in (*specials, PAD)]
+        padding = [PAD] if specials else []
+        room = vocab_size - len(specials + padding) if vocab_size else len(symbols)
+        if vocab_size and room < 1:
+            raise ValueError(f"A vocabulary of {vocab_size} has no room beside {', '.join(specials + padding)}.")
+        options: dict[str, Any] = {"pad_token": PAD} if padding else {}
+        if symbols[room:]:
+            options["cut_symbols"] = pack_hashes(symbols[room:])
+        tokenizer = cls([*specials, *symbols[:room], *padding], unit, lower_case, corpus_split, **options)
         if unit == "word" and corpus_split == "whitespace":
             tokenizer.protect_vocabulary()
         return tokenizer
@@ -177,29 +228,61 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         If many words need that, as with sub-words or another script, running text is split at whitespace only.
         """
         words = sorted(self.get_vocab().keys() - self.all_special_tokens)
-        split = {word for word in words if not (word.isascii() and word.isalnum()) and self._words(word) != [word]}
-        if len(split) > MAX_SPLIT_SHARE * len(words):
+        if sum(map(self._would_split, words)) > MAX_SPLIT_SHARE * len(words):
             spaces = r"[ \t\n\r\v\f]+" if self.corpus_split == "ascii_whitespace" else r"\s+"
             self._tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase()] * self.lower_case)
             self._tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(spaces), "removed")
-            vars(self).pop("_plain_backend", None)
-            return
+            self._set_line_ends()
+        else:
+            self._protect(words)
+
+    def _would_split(self, word: str) -> bool:
+        return not (word.isascii() and word.isalnum()) and self._words(word) != [word]
+
+    def _protect(self, words: Iterable[str]) -> None:
         # Whether a full stop is split off depends on the next word, so a word with one needs protection in any case.
-        protected = (word for word in words if word in split or (len(word) > 1 and _PUNCTUATION.search(word)))
+        protected = (word for word in words if self._would_split(word) or (len(word) > 1 and _PUNCTUATION.search(word)))
         self.add_tokens([AddedToken(word, single_word=True, normalized=False) for word in protected])
 
-    def encode_lines(self, lines: Sequence[str], spelled_out: bool = False) -> list[list[int]]:
+    def add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
+        """Add tokens as usual. In a vocabulary of words, a new word is not found inside a longer one.
+
+        Args:
+            new_tokens: Strings or `AddedToken`s, or one of them.
+            special_tokens: Whether they are special.
+        """
+        tokens = list(new_tokens) if isinstance(new_tokens, (list, tuple)) else [new_tokens] * bool(new_tokens)
+        for index, token in enumerate(tokens if self.unit == "word" and not special_tokens else ()):
+            if isinstance(token, str) and token.isalnum() and len(self._words(token)) == 1:
+                tokens[index] = AddedToken(token, single_word=True)
+        return super().add_tokens(tokens, special_tokens)
+
+    def _extend_vocabulary(self, symbols: Sequence[str], come_split: bool) -> None:
+        """Give new symbols the next ids. Unlike added tokens, they do not change how a text is split around them."""
+        ids = self.get_vocab() | {symbol: index for index, symbol in enumerate(symbols, max(self._ids.values()) + 1)}
+        self._tokenizer.model = models.WordLevel(ids, unk_token=self._tokenizer.model.unk_token)
+        for cache in ("_ids", "_plain_backend"):
+            vars(self).pop(cache, None)
+        if come_split and self.unit == "word" and self._follows_rules:
+            self._protect(symbols)
+
+    def encode_lines(
+        self, lines: Sequence[str], spelled_out: bool = False, *, running_text: bool = False, added_tokens: bool = True
+    ) -> list[list[int]]:
         """The ids of each line of a corpus, with its line end.
 
         Args:
             lines: Without their line ends.
             spelled_out: Whether characters or bytes are written as by the authors' scripts: `t h e _`, `116 104`.
+            running_text: Split words as a call does, even if the vocabulary's own corpus came split.
+            added_tokens: False finds an added token only where it is a whole word of a split corpus.
         """
-        lines = [line.lower() for line in lines] if self.lower_case else lines
-        if self.unit == "word" and self.corpus_split == "rules":
-            rows = self(list(lines), add_special_tokens=False, verbose=False)["input_ids"] if lines else []
+        finder = self._added_token_finder(added_tokens and not spelled_out)
+        if self.unit == "word" and (running_text or self.corpus_split == "rules"):
+            lines = [line.lower() if self.lower_case and not finder.finds_any(line) else line for line in lines]
+            rows = self(lines, add_special_tokens=False, verbose=False)["input_ids"] if lines else []
         else:
-            rows = [self._look_up(self._corpus_symbols(line, spelled_out)) for line in lines]
+            rows = [self._look_up(self._corpus_symbols(line, spelled_out, finder)) for line in lines]
         if not self._marks_lines:
             return rows
         first, last = ([] if token is None else [self._ids[token]] for token in (self.bos_token, self.eos_token))
@@ -218,7 +301,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         if not self._cut_hashes:
             return 0
         text = text.lower() if self.lower_case else text
-        symbols = self.tokenize(text) if self.corpus_split == "rules" else self._corpus_symbols(text, False)
+        symbols = self.tokenize(text) if self.corpus_split == "rules" else self._split(text, False)
         return sum(symbol not in self._ids and symbol_hash(symbol) in self._cut_hashes for symbol in symbols)
 
     @cached_property
@@ -236,12 +319,44 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         is_original = not (self._marks_lines or self.keep_newlines)
         return is_original and len(symbols) > 1 and all(re.fullmatch(pattern, symbol) for symbol in symbols)
 
-    def _corpus_symbols(self, line: str, spelled_out: bool) -> Iterable[str]:
+    def is_running_text(self, lines: Sequence[str]) -> bool:
+        """Whether lines have punctuation on their words, where the vocabulary has it apart.
+
+        Args:
+            lines: The first lines of a corpus.
+        """
+        if self.unit != "word" or not self._follows_rules:
+            return False
+        words = [word for line in lines for word in self._split(line, False)]
+        unseen = (word for word in words if word not in self._ids and symbol_hash(word) not in self._cut_hashes)
+        punctuated = (word for word in unseen if _BEFORE_PUNCTUATION.search(word) and len(self._words(word)) > 1)
+        return self.corpus_split == "rules" or sum(1 for _ in punctuated) > len(words) / 100
+
+    def _added_token_finder(self, is_wanted: bool = True) -> AddedTokenFinder:
+        """Without the protected words, which a lookup finds anyway, and the marks, which are text in a corpus."""
+        marks, tokens = (self.unk_token, self.eos_token, self.bos_token), []
+        for token in self._tokenizer.get_added_tokens_decoder().values() if is_wanted else ():
+            is_protected = self.unit == "word" and token.single_word and not token.normalized
+            if token.content not in marks and not (is_protected and " " not in token.content):
+                tokens.append(token)
+        return AddedTokenFinder(tokens, self.lower_case)
+
+    def _corpus_symbols(self, line: str, spelled_out: bool, finder: AddedTokenFinder) -> Iterable[str]:
+        if self.unit != "word" and not spelled_out:
+            line = line + "\n" if self.keep_newlines else line.strip() if self._marks_lines else line
+        symbols = self._split(line, spelled_out)
+        if not finder.finds_any(line):
+            return symbols
+        if self.unit == "word" and not finder.spans_words and all(symbol in self._ids for symbol in symbols):
+            return symbols
+        return finder.symbols(line, lambda text: self._split(text, False))
+
+    def _split(self, line: str, spelled_out: bool) -> Sequence[str]:
+        line = line.lower() if self.lower_case else line
         if self.unit == "word":
             return _ASCII_WORD.findall(line) if self.corpus_split == "ascii_whitespace" else line.split()
         if spelled_out:
             return [BYTE_SYMBOLS[int(byte)] for byte in line.split()] if self.unit == "byte" else line.split()
-        line = line + "\n" if self.keep_newlines else line.strip() if self._marks_lines else line
         if self.unit == "byte":
             return [BYTE_SYMBOLS[byte] for byte in line.encode("utf-8", "surrogateescape")]
         return line if self.space_symbol is None else line.replace(" ", self.space_symbol)
@@ -269,7 +384,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         Args:
             text: The text.
             pair: A second text.
-            add_special_tokens: Has no effect, since this tokenizer adds none.
+            add_special_tokens: Whether to put the separator between a pair.
         """
         encodings: Any = self._encode_plus(text, pair, add_special_tokens=add_special_tokens, **kwargs).encodings
         encoding = encodings[0]
@@ -298,8 +413,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
     def __getattr__(self, key: str) -> Any:
         value = super().__getattr__(key)
         if value is None and key == "bos_token_id" and self.unit != "word":  # What a text's first symbol follows.
-            before = self._words("\n" if self.keep_newlines else " ")
-            return self.eos_token_id if self._marks_lines else next(map(self._ids.get, before), None)
+            return self._id_before_line
         if value is not None or key not in ("pad_token", "pad_token_id"):
             return value
         # A new token would need a new embedding, and a real one must not become special.
@@ -308,10 +422,28 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         return pad_id if key == "pad_token_id" else self.convert_ids_to_tokens(pad_id)
 
     @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Load as usual. Files without `encode_newlines` and `separate_pairs` get what suits the model beside them.
+
+        A classifier keeps the encoding that it was trained with. A language model was trained on line ends.
+
+        Args:
+            pretrained_model_name_or_path: A folder or Hub id.
+        """
+        where = {name: kwargs[name] for name in _WHERE_FILES_ARE if name in kwargs}
+        is_one_file = Path(pretrained_model_name_or_path).is_file()
+        config = {} if is_one_file else PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **where)[0]
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs, model_config=config)
+
+    @classmethod
     def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: object) -> dict[str, Any]:
         # `tokenizer.json` is loaded as it is. Without one, transformers 4's pickle is read, and not run.
         pickles = [path for name in ("vocab_pickle", "vocab_torch") if (path := kwargs.pop(name, None))]
         kwargs["pretrained_vocab_file"] = pickles[0] if pickles and kwargs.get("tokenizer_file") is None else None
+        config: Any = kwargs.pop("model_config", {})
+        is_language_model = "LMHead" in str(config.get("architectures")) and not config.get("finetuning")
+        is_original = bool(kwargs["pretrained_vocab_file"]) and (is_language_model or not config)
+        kwargs = {"encode_newlines": is_language_model or is_original, "separate_pairs": is_original} | kwargs
         return {name: value for name, value in kwargs.items() if name not in VERSION_4_OPTIONS}
 
     @classmethod

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from copy import copy
 from dataclasses import dataclass
@@ -22,10 +22,11 @@ from transformers import PreTrainedTokenizerBase
 from ..reading.files import PathLike
 from ..reading.tables import check_reading_options
 from ..saving import replacing
-from .encoding import DOCUMENT, encoded, end_token_of, reads_lines, tokenizer_facts
+from .encoding import DOCUMENT, Run, encoded, end_token_of, reads_lines, tokenizer_facts
+from .id_rows import load_array
 from .sources import Paths, Source
 
-FORMAT = 4
+FORMAT = 5
 BLOCK = 2**20
 """Tokens at a time, in a pass over the whole corpus."""
 
@@ -54,7 +55,7 @@ class Corpus:
     Args:
         name: What messages call it.
         parts: The arrays of ids, in order.
-        begins: For a text, whether each token begins a line or a document.
+        begins: For a text or a table, whether each token begins a line or a document.
         end_token_id: The token after which a new document begins, if there is one.
         unknown: For a text, the share of its tokens that the tokenizer did not know.
     """
@@ -73,7 +74,8 @@ class Corpus:
         self._open: Callable[[_Part], NDArray[Any]] = _Part.open
         if not len(self):
             raise ValueError(f"{name} is empty: it holds no tokens.")
-        self.is_text = begins is not None
+        self.is_text = unknown is not None
+        self.has_rows_of_ids = begins is not None and not self.is_text
         if not self.is_text and self.id_range[0] < 0:
             raise ValueError(f"{name} holds {self.id_range[0]}, but token ids must not be negative.")
 
@@ -88,12 +90,12 @@ class Corpus:
         dialect: str | None = None,
         spelled_out: bool | None = None,
     ) -> Self:
-        """Read text files, tables or `.npy` arrays of token ids.
+        """Read text files, tables of text or of token ids, or `.npy` arrays of token ids.
 
         Args:
             path: A file, a folder, a pattern such as `src/**/*.py`, or a list of them.
-            tokenizer: Any Hugging Face tokenizer. Arrays need none.
-            text_column: The column or field of a table that holds the text.
+            tokenizer: Any Hugging Face tokenizer. Token ids need none.
+            text_column: The column or field of a table that holds the text or the ids. By default `text`, or `input_ids`.
             encoding: The text files' encoding, such as cp1252. By default UTF-8.
             dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
             spelled_out: The text is written as the authors' scripts prepare enwik8 or text8.
@@ -123,13 +125,13 @@ class Corpus:
         return cls._of(Source.on_hub(name, config_name, split, text_column), tokenizer)
 
     @classmethod
-    def from_dataset(cls, dataset: object, tokenizer: PreTrainedTokenizerBase, text_column: str = "text") -> Self:
+    def from_dataset(cls, dataset: object, tokenizer: Any = None, text_column: str = "text") -> Self:
         """Read a `datasets` object, with a document in each row.
 
         Args:
             dataset: A `Dataset` or an `IterableDataset`.
-            tokenizer: Any Hugging Face tokenizer.
-            text_column: The column that holds the text.
+            tokenizer: Any Hugging Face tokenizer. Token ids need none.
+            text_column: The column that holds the text or the ids. By default `text`, or `input_ids`.
         """
         return cls._of(Source(["The data set"], text_column, dataset=dataset), tokenizer)
 
@@ -148,18 +150,18 @@ class Corpus:
     def _of(cls, source: Source, tokenizer: Any) -> Self:
         if source.holds_ids:
             end = None if tokenizer is None else tokenizer.eos_token_id
-            return cls(source.name, [_load(file.path) for file in source.files], end_token_id=end)
+            arrays = {file: load_array(file.path) for file in source.files if file.format == ".npy"}
+            if arrays and not (source.by_row and all(array.ndim == 2 for array in arrays.values())):
+                parts = [_as_part(arrays[file], str(file)) for file in source.files]
+                return cls(source.name, parts, end_token_id=end)
+            rows = ((row.tolist(), DOCUMENT, 0) for row in source.id_rows() if len(row))
+            ids, begins, _ = _cached([source.identity], rows)
+            return cls(source.name, [ids], begins, end)
         if tokenizer is None:
-            raise ValueError(f"{source.name} is text, which needs a tokenizer. Without one, use a .npy of token ids.")
-        facts = json.dumps([FORMAT, source.identity, tokenizer_facts(tokenizer)], sort_keys=True)
-        stem = _private_cache() / hashlib.sha256(facts.encode()).hexdigest()[:32]
-        ids, begins, unknown = files = [stem.with_suffix(suffix) for suffix in (".ids", ".begins", ".unknown")]
-        if not all(map(Path.exists, files)):
-            _write(source, tokenizer, files)
-        length = begins.stat().st_size
-        end = None if reads_lines(tokenizer) else end_token_of(tokenizer)
-        parts, share = [_Part.in_file(ids, "<i4", length)], int(unknown.read_bytes()) / max(length, 1)
-        return cls(source.name, parts, _Part.in_file(begins, np.int8, length), end, share)
+            raise ValueError(f"{source.name} is text, which needs a tokenizer. Without one, use token ids.")
+        end = None if source.by_row or reads_lines(tokenizer) else end_token_of(source, tokenizer)
+        ids, begins, unknown = _cached([source.identity, tokenizer_facts(tokenizer)], encoded(source, tokenizer))
+        return cls(source.name, [ids], begins, end, unknown / max(ids.length, 1))
 
     def __len__(self) -> int:
         return self._edges[-1]
@@ -238,12 +240,15 @@ def _as_part(array: NDArray[Any], name: str) -> _Part:
     return _Part(array, len(array))
 
 
-def _load(path: Path) -> _Part:
-    try:
-        array = np.lib.format.open_memmap(path, "r")
-    except ValueError as error:
-        raise ValueError(f"{path} is not a whole, uncompressed .npy array of integers: {error}") from None
-    return _as_part(array, str(path))
+def _cached(facts: list[object], runs: Iterable[Run]) -> tuple[_Part, _Part, int]:
+    """The ids, what each begins, and the number of unknown ones. The `runs` are read only if the `facts` are new."""
+    key = json.dumps([FORMAT, *facts], sort_keys=True)
+    stem = _private_cache() / hashlib.sha256(key.encode()).hexdigest()[:32]
+    ids, begins, unknown = files = [stem.with_suffix(suffix) for suffix in (".ids", ".begins", ".unknown")]
+    if not all(map(Path.exists, files)):
+        _write(runs, files)
+    length = begins.stat().st_size
+    return _Part.in_file(ids, "<i4", length), _Part.in_file(begins, np.int8, length), int(unknown.read_bytes())
 
 
 def _private_cache() -> Path:
@@ -256,12 +261,12 @@ def _private_cache() -> Path:
     return cache
 
 
-def _write(source: Source, tokenizer: PreTrainedTokenizerBase, files: Sequence[Path]) -> None:
-    """Write the ids, what each begins, and the number of unknown ones. The files get their names once all are whole."""
+def _write(runs: Iterable[Run], files: Sequence[Path]) -> None:
+    """The files get their names once all are whole."""
     with ExitStack() as stack:
         drafts, unknown = [stack.enter_context(replacing(file, private=True)) for file in files], 0
         with drafts[0].open("wb") as ids_file, drafts[1].open("wb") as begins_file:
-            for ids, begins, unknown_in_run in encoded(source, tokenizer):
+            for ids, begins, unknown_in_run in runs:
                 ids_file.write(np.array(ids, "<i4").tobytes())
                 begins_file.write(bytes([begins]).ljust(len(ids), b"\0"))
                 unknown += unknown_in_run

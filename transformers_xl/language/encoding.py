@@ -26,9 +26,9 @@ def reads_lines(tokenizer: PreTrainedTokenizerBase) -> bool:
     return any(cls.__name__ in ("TransfoXLTokenizer", "XLNetTokenizer") for cls in type(tokenizer).__mro__)
 
 
-def end_token_of(tokenizer: PreTrainedTokenizerBase) -> int:
+def end_token_of(source: Source, tokenizer: PreTrainedTokenizerBase) -> int | None:
     end: int | None = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-    if end is None:
+    if end is None and source.needs_end_token:
         raise ValueError("The tokenizer has no token to end a document with. Set its eos_token.")
     return end
 
@@ -50,8 +50,8 @@ def encoded(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]
     if source.spelled_out and getattr(tokenizer, "unit", None) not in ("byte", "char"):
         raise ValueError("--spelled-out needs a byte or char tokenizer.")
     source.require_text()
-    begun = 0
-    for ids, begins, unknown in (_by_line if reads_lines(tokenizer) else _verbatim)(source, tokenizer):
+    begun, read = 0, _as_examples if source.by_row else _by_line if reads_lines(tokenizer) else _verbatim
+    for ids, begins, unknown in read(source, tokenizer):
         begun = max(begun, begins)
         if ids:
             yield ids, begun, unknown
@@ -76,6 +76,24 @@ def _batches(texts: Iterable[tuple[str, Tag]]) -> Iterator[tuple[list[str], list
         yield batch, tags
 
 
+def _as_examples(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
+    """Each row with its special tokens, as the model will later get it."""
+    for texts, _ in _batches((text, None) for text in source.text_rows()):
+        for text, ids in zip(texts, tokenizer(texts, verbose=False)["input_ids"], strict=True):
+            yield ids, DOCUMENT, count_unknown(tokenizer, text, ids)
+
+
+def line_options(source: Source, tokenizer: Any) -> dict[str, bool]:
+    """How a Transformer-XL tokenizer's `encode_lines` has to read this source, to judge by its first lines."""
+    sample = list(islice(source.lines(tokenizer.unit), SAMPLE_LINES))
+    options = {"spelled_out": source.spelled_out is None and tokenizer.is_spelled_out(sample)}
+    if not hasattr(tokenizer, "is_running_text"):  # A copy of the class that came with an older model.
+        return options
+    if source.only_looks_up:
+        return options | {"added_tokens": False}
+    return options | {"running_text": tokenizer.is_running_text(sample)}
+
+
 def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
     unit = getattr(tokenizer, "unit", None)
     pieces = (
@@ -92,12 +110,11 @@ def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
                 yield ids + end, begins, count_unknown(tokenizer, text, ids)
                 in_document, starts_line = not is_blank if ends_line else in_document, ends_line
         return
-    sample = list(islice(source.lines(unit), SAMPLE_LINES))
-    spelled_out = source.spelled_out is None and tokenizer.is_spelled_out(sample)
+    options = line_options(source, tokenizer)
     marks, starts_line = len(tokenizer.encode_lines([""])[0]), True
     start_marks = int(marks == 2)
     for texts, tags in _batches(pieces):
-        for text, ids, (ends_line, begins) in zip(texts, tokenizer.encode_lines(texts, spelled_out), tags, strict=True):
+        for text, ids, (ends_line, begins) in zip(texts, tokenizer.encode_lines(texts, **options), tags, strict=True):
             # Only the first and the last piece of a long line get the marks that go around a line.
             ids = ids[0 if starts_line else start_marks : None if ends_line or not marks else -1]
             yield ids, begins, count_unknown(tokenizer, text, ids)
@@ -105,12 +122,12 @@ def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
 
 
 def _verbatim(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
-    end = end_token_of(tokenizer)
+    end = [] if (end_id := end_token_of(source, tokenizer)) is None else [end_id]
     stretches = (stretch for document in source.verbatim() for stretch in _stretches(document, tokenizer))
     begins = DOCUMENT
     for texts, tags in _batches(stretches):
         for text, ids, (repeated, is_last) in zip(texts, _encode(tokenizer, *texts), tags, strict=True):
-            yield ids[repeated:] + [end] * is_last, begins, count_unknown(tokenizer, text, ids[repeated:])
+            yield ids[repeated:] + end * is_last, begins, count_unknown(tokenizer, text, ids[repeated:])
             begins = DOCUMENT * is_last
 
 

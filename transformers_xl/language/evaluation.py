@@ -46,7 +46,7 @@ def evaluate_file(
 
     Args:
         model: A model folder or Hub id.
-        file: Text, tables, folders or .npy files of token ids.
+        file: Text, folders, tables of text or token ids, or .npy files of token ids.
         dataset_name: A Hub data set, in place of the file.
         dataset_config_name: Its configuration.
         split: Its split.
@@ -56,7 +56,7 @@ def evaluate_file(
         same_length: Every position sees equally many keys.
         reset_documents: Start each document afresh. By default, if the model was trained so.
         batch_size: Cut the corpus into this many equal streams. Their first tokens are not scored.
-        text_column: The column or field with the text.
+        text_column: The column or field with the text or the ids. By default text, or else input_ids.
         encoding: The text files' encoding, such as cp1252. By default UTF-8.
         dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
         spelled_out: The text is written as the authors prepare enwik8 (104 105 32) or text8 (h i _).

@@ -2,9 +2,9 @@
 
 import string
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,10 @@ from ..modeling.checks import IGNORE_INDEX
 
 WORD_PUNCTUATION = set(string.punctuation) - set("'=>")
 """The marks that count as words of their own in the authors' code."""
+MIN_WORD_STARTS = 1 / 4
+"""Where a smaller share of the tokens begins a word, as in Chinese or a protein, a span may begin at any token."""
+MIN_MARKED_PIECES = 1 / 20
+"""A vocabulary is one of sub-words if this share of it has the mark of a word's start or continuation."""
 
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
@@ -65,14 +69,14 @@ class PermutationCollator:
     """Turns tokenized texts of any lengths into a batch for `XLNetLMHeadModel`. The inputs stay as they are.
 
     Args:
-        tokenizer: XLNet's.
+        tokenizer: Any Hugging Face tokenizer, or None for ids that have none.
         num_predict: Targets in each row. By default one token in about `mask_alpha / mask_beta + 1`, and at least one.
         perm_size: The order is shuffled within blocks of this size. By default the whole row is one block.
         reuse_len: This many first tokens enter the memory. They cannot see the rest of the row, which sees them all.
         mask_alpha, mask_beta: A span of n targets lies in a context of `n * mask_alpha / mask_beta` tokens.
         max_span: The longest span.
-
-    An example's `seed` fixes its draws; without one they follow `torch.manual_seed`.
+        seed: With one, the same ids always get the same targets and order, as evaluation needs. An example's own
+            `seed` comes first. Without either, the draws follow `torch.manual_seed`.
     """
 
     tokenizer: Any
@@ -82,11 +86,16 @@ class PermutationCollator:
     mask_alpha: int = 6
     mask_beta: int = 1
     max_span: int = 5
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("num_predict", "perm_size", "mask_alpha", "mask_beta", "max_span"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+
+    def for_evaluation(self) -> Self:
+        """A collator that repeats its draws. `Trainer` evaluates with it."""
+        return replace(self, seed=self.seed or 0)
 
     def __call__(self, examples: Sequence[Mapping[str, Any] | Sequence[int]]) -> dict[str, Any]:
         """The padded inputs, with `perm_mask`, `target_mapping` and `labels`.
@@ -96,17 +105,17 @@ class PermutationCollator:
         """
         rows = [example if isinstance(example, Mapping) else {"input_ids": example} for example in examples]
         length = max(len(row["input_ids"]) for row in rows)
-        input_ids = np.full((len(rows), length), self.tokenizer.pad_token_id)
+        input_ids = np.full((len(rows), length), self._special_id("pad") or 0)
         segments, real = np.zeros_like(input_ids), np.zeros(input_ids.shape, bool)
         hidden, is_target = np.ones((len(rows), length, length), bool), np.zeros_like(real)
         for index, row in enumerate(rows):
             ids = np.asarray(row["input_ids"], dtype=np.int64)
-            start = length - len(ids) if self.tokenizer.padding_side == "left" else 0
+            start = length - len(ids) if getattr(self.tokenizer, "padding_side", None) == "left" else 0
             span = slice(start, start + len(ids))
             input_ids[index, span], segments[index, span] = ids, row.get("token_type_ids", 0)
-            real[index, span] = (ids != self.tokenizer.pad_token_id) & np.asarray(row.get("attention_mask", 1), bool)
+            real[index, span] = ~np.isin(ids, self._ids_of_padding) & np.asarray(row.get("attention_mask", 1), bool)
             kept = np.flatnonzero(real[index])
-            random = np.random.default_rng(row["seed"] if "seed" in row else int(torch.randint(2**62, ())))
+            random = np.random.default_rng(row["seed"] if "seed" in row else self._seed_for(input_ids[index, kept]))
             plan = self._plan(input_ids[index, kept], random, bool(row.get("backwards")))
             is_target[index, kept], hidden[index][np.ix_(kept, kept)] = plan
 
@@ -126,9 +135,27 @@ class PermutationCollator:
             batch["token_type_ids"] = segments
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
+    def _seed_for(self, ids: Integers) -> int | list[int]:
+        return int(torch.randint(2**62, ())) if self.seed is None else [self.seed, *ids.tolist()]
+
+    def _special_id(self, name: str) -> int | None:
+        return getattr(self.tokenizer, f"{name}_token_id", None)
+
+    @cached_property
+    def _ids_of_padding(self) -> list[int]:
+        """The pad token, unless it doubles as a token of the text. Only the mask can then say what is padding."""
+        pad = self._special_id("pad")
+        is_shared = pad is None or pad in map(self._special_id, ("eos", "unk"))
+        return [] if pad is None or is_shared or pad not in self.tokenizer.added_tokens_decoder else [pad]
+
+    @property
+    def separators(self) -> list[int]:
+        """The ids of `<sep>` and `<cls>`, as far as the vocabulary has them. They are never predicted."""
+        return [found for found in map(self._special_id, ("sep", "cls")) if found is not None]
+
     def _plan(self, ids: Integers, random: np.random.Generator, backwards: bool) -> tuple[Flags, Flags]:
         """The targets [L] and the permutation mask [L, L] of one row without padding."""
-        is_separator = np.isin(ids, [self.tokenizer.sep_token_id, self.tokenizer.cls_token_id])
+        is_separator = np.isin(ids, self.separators)
         reused = self.reuse_len if self.reuse_len < len(ids) else 0
         parts = [slice(0, reused), slice(reused, len(ids))] if reused else [slice(0, len(ids))]
         is_target, hidden = np.zeros(len(ids), bool), np.zeros((len(ids), len(ids)), bool)
@@ -136,8 +163,7 @@ class PermutationCollator:
         for index, part in enumerate(parts):
             words = part.start + np.flatnonzero(~is_separator[part])[:: -1 if backwards else 1]
             count = self.num_predict and (self.num_predict + len(parts) - 1 - index) // len(parts)
-            context = self.mask_alpha / self.mask_beta
-            is_target[words] = sample_spans(self._starts_word[ids[words]], count, random, context, self.max_span)
+            is_target[words] = self._spans(ids[words], count, random)
         if not is_target.any() and not is_separator.all():
             is_target[random.choice(np.flatnonzero(~is_separator))] = True
         for part in parts:
@@ -146,7 +172,22 @@ class PermutationCollator:
             hidden[part, part] = permutation_mask(ranks, is_target[part], is_separator[part])
         return is_target, hidden
 
+    def _spans(self, ids: Integers, count: int | None, random: np.random.Generator) -> Flags:
+        starts = np.ones(len(ids), bool) if self.tokenizer is None else self._starts_word[ids]
+        if count is None:  # No single tokens fill up, so the spans alone must reach the share, and the last token.
+            starts = np.append(starts | (starts.sum() < MIN_WORD_STARTS * len(ids)), False)
+        return sample_spans(starts, count, random, self.mask_alpha / self.mask_beta, self.max_span)[: len(ids)]
+
     @cached_property
     def _starts_word(self) -> Flags:
-        pieces = self.tokenizer.convert_ids_to_tokens(range(len(self.tokenizer)))
-        return np.array([piece[0] in "▁<" or (len(piece) == 1 and piece in WORD_PUNCTUATION) for piece in pieces])
+        """For each id. In a vocabulary of words, characters or items, every token is a word."""
+        pieces = [piece or " " for piece in self.tokenizer.convert_ids_to_tokens(range(len(self.tokenizer)))]
+
+        def is_common(mark: str) -> bool:
+            return sum(piece.startswith(mark) and piece != mark for piece in pieces) > MIN_MARKED_PIECES * len(pieces)
+
+        if "XLNet" in type(self.tokenizer).__name__ or is_common("▁") or is_common("Ġ"):
+            firsts = "ĠĊ<" if is_common("Ġ") else "▁<"
+            return np.array([piece[0] in firsts or piece in WORD_PUNCTUATION for piece in pieces])
+        continues = np.array([piece.startswith("##") for piece in pieces])
+        return ~(continues & is_common("##"))

@@ -83,6 +83,8 @@ def stream_loss(
     if state.num_processes > 1:
         totals = reduce(totals.to(state.device), "sum")
     total, tokens = totals.tolist()
+    if not tokens:
+        raise ValueError(f"{streams.corpus.name} has nothing to predict: its rows are too short.")
     unknown = {} if streams.corpus.unknown is None else {"unknown": streams.corpus.unknown}
     return {**loss_metrics(total / tokens), "tokens": int(tokens), **unknown}
 

@@ -19,6 +19,7 @@ class PermutationObjective(Objective):
 
     A continues the stream, and B continues A half of the time. The stream moves on by `reuse_len`, and only that first
     part enters the memory. With `bi_data`, the second half of each batch reads the first half's streams backwards.
+    If the vocabulary lacks `<sep>` or `<cls>`, there is no pair: the whole example is tokens of the stream.
 
     Args:
         collator: Chooses the targets and the order.
@@ -32,13 +33,22 @@ class PermutationObjective(Objective):
 
     def __post_init__(self) -> None:
         reuse_len, perm_size = self.collator.reuse_len, self.collator.perm_size
-        if not 0 < reuse_len <= self.seq_len - SEPARATORS - 2:
-            raise ValueError(f"reuse_len must lie between 1 and seq_len - 5 = {self.seq_len - 5}, not {reuse_len}.")
+        rest = SEPARATORS + 2 if self._has_pairs else 0
+        if not 0 < reuse_len <= (most := self.seq_len - rest):
+            raise ValueError(f"reuse_len must lie between 1 and seq_len - {rest} = {most}, not {reuse_len}.")
         if perm_size and perm_size > max(reuse_len, self.seq_len - reuse_len):
             raise ValueError(f"perm_size {perm_size} exceeds both parts of an example (reuse_len is {reuse_len}).")
 
+    @property
+    def _has_pairs(self) -> bool:
+        return len(self.collator.separators) == 2
+
+    @property
+    def _text_len(self) -> int:
+        return self.seq_len - SEPARATORS * self._has_pairs
+
     def steps(self, tokens: int, all_rows: int) -> int:
-        return (self._row_len(tokens, all_rows) - self.seq_len + SEPARATORS) // self.collator.reuse_len + 1
+        return (self._row_len(tokens, all_rows) - self._text_len) // self.collator.reuse_len + 1
 
     def batch(self, corpus: Corpus, place: Place) -> dict[str, Any]:
         if not self.bi_data:
@@ -63,17 +73,19 @@ class PermutationObjective(Objective):
 
     def _example(self, corpus: Corpus, place: Place, row: int, backwards: bool) -> dict[str, Any]:
         random = np.random.default_rng([*place.seed, row, backwards, place.step])
-        reuse_len, text_len = self.collator.reuse_len, self.seq_len - SEPARATORS
+        reuse_len, text_len = self.collator.reuse_len, self._text_len
         row_len, offset = self._row_len(len(corpus), place.all_rows), place.step * reuse_len
         start = row * row_len + (row_len - offset - text_len if backwards else offset)
         text, boundaries = _read(corpus, start, text_len, backwards)
+        if not self._has_pairs:
+            return {"input_ids": text, "seed": random.integers(2**62), "backwards": backwards}
 
         cuts = boundaries[boundaries > reuse_len]
         cut = int(random.choice(cuts) if len(cuts) else random.integers(reuse_len + 1, text_len))
         second = text[cut:]
         if random.random() < 0.5:
             second = _unrelated(corpus, start, text_len, random, backwards, len(second))
-        sep, cls = self.collator.tokenizer.sep_token_id, self.collator.tokenizer.cls_token_id
+        sep, cls = self.collator.separators
         return {
             "input_ids": np.concatenate([text[:cut], [sep], second, [sep, cls]]),
             "token_type_ids": np.repeat([0, 1, 2], [cut + 1, len(second) + 1, 1]),

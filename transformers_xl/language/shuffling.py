@@ -55,6 +55,7 @@ class ShuffledCorpus(Corpus):
     def __init__(self, corpus: Corpus, order: Order) -> None:
         self._corpus, self._order = corpus, order
         self.name, self.end_token_id, self.is_text = corpus.name, corpus.end_token_id, corpus.is_text
+        self.has_rows_of_ids = corpus.has_rows_of_ids
 
     def __len__(self) -> int:
         return len(self._corpus)

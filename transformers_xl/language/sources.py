@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from ..reading.files import File, PathLike, json_records
 from ..reading.tables import JSON_FORMATS, RECORD_FORMATS, SPREADSHEETS, column_texts
+from .id_rows import Ids, IdColumn, rows_of_array
 
 MAX_PIECE = 2**16
 """A longer line, such as all of text8, is read in pieces."""
@@ -81,6 +82,12 @@ class Source:
     dataset: Any = None
     spelled_out: bool | None = None
     """Whether the text files are in one of the `SPELLINGS`. None lets the authors' own tokenizers decide."""
+    by_row: bool = False
+    """Whether each row, and each line of a text file, is an example of its own."""
+    needs_end_token: bool = True
+    """Whether to refuse a tokenizer that cannot mark the end of a document."""
+    only_looks_up: bool = False
+    """For a run from an earlier release, which split at whitespace whenever its vocabulary's corpus came split."""
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset, Mapping):
@@ -132,22 +139,51 @@ class Source:
 
     @cached_property
     def holds_ids(self) -> bool:
-        """Whether the files are arrays of token ids, and not text."""
-        by_kind = {file.format == ".npy": file for file in self.files}
+        """Whether it is token ids, in arrays or in a column, and not text."""
+        if self.dataset is not None:
+            return self._id_column(self.dataset).holds_ids()
+        by_kind = {self._kind_of(file): file for file in self.files}
         if len(by_kind) > 1:
-            raise ValueError(f"A corpus cannot mix token ids, as in {by_kind[True]}, and text, as in {by_kind[False]}.")
-        return True in by_kind
+            kinds = (f"{kind}, as in {file}" for kind, file in sorted(by_kind.items(), reverse=True)[:2])
+            raise ValueError(f"A corpus cannot mix {', and '.join(kinds)}.")
+        return bool(by_kind.keys() - {"text"})
+
+    def _kind_of(self, file: File) -> str:
+        if file.format == ".npy":
+            return "token ids"
+        is_table = file.format in TABLES or file.dialect
+        return "token ids in rows" if is_table and self._id_column(file).holds_ids() else "text"
+
+    def _id_column(self, table: Any) -> IdColumn:
+        return IdColumn(table, str(table) if isinstance(table, File) else self.name, self.text_column)
+
+    def id_rows(self) -> Iterator[Ids]:
+        """Each row of token ids."""
+        for table in self.files or [self.dataset]:
+            is_array = isinstance(table, File) and table.format == ".npy"
+            yield from rows_of_array(table.path) if is_array else self._id_column(table).rows()
+
+    def text_rows(self) -> Iterator[str]:
+        """The text of each row, and each line of a text file, less the blank ones."""
+        for document in self._documents():
+            if isinstance(document, str):
+                yield from filter(str.strip, [document.replace("\r\n", "\n").removesuffix("\n")])
+            else:
+                with document.open() as lines:
+                    yield from (line.removesuffix("\n") for line in lines if line.strip())
 
     @cached_property
     def identity(self) -> str:
         """A digest of the content, wherever it lies and whatever it is called."""
-        digest = hashlib.sha256(repr((self.text_column, self.spelled_out)).encode())
+        digest = hashlib.sha256(repr((self.text_column, self.spelled_out, self.by_row, self.only_looks_up)).encode())
         for file in self.files:
             with file.path.open("rb") as content:
                 digest.update(hashlib.file_digest(content, "sha256").digest())
             digest.update(repr((file.format, file.encoding, file.dialect)).encode())
-        for text in self._dataset_rows():
-            digest.update(hashlib.sha256(text.encode()).digest())
+        if self.dataset is not None:
+            rows = (ids.tobytes() for ids in self.id_rows()) if self.holds_ids else map(str.encode, self._dataset_rows())
+            for row in rows:
+                digest.update(hashlib.sha256(row).digest())
         return digest.hexdigest()
 
     def verbatim(self) -> Iterator[Iterable[str]]:

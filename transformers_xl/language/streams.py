@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedModel
 
 from ..inference.scoring import left_to_right_inputs
+from ..modeling.checks import IGNORE_INDEX
 from ..modeling.memory import Memory
 from ..modeling.transfo_xl.heads import LARGE_VOCABULARY
 from ..runs.families import family_of
@@ -93,7 +94,11 @@ class NextTokenObjective(Objective):
         window = np.stack([corpus[span] for span in spans])
         inputs = left_to_right_inputs(self.model_type, torch.from_numpy(window)) | {"mem_len": self.mem_len}
         if self.reset_documents:
-            inputs["resets"] = torch.from_numpy(np.stack([corpus.starts_document(span)[:-1] for span in spans]))
+            starts = np.stack([corpus.starts_document(span) for span in spans])
+            inputs["resets"] = torch.from_numpy(starts[:, :-1].copy())
+            if corpus.has_rows_of_ids:  # Only an end token says that another document follows.
+                unannounced = torch.from_numpy(starts[:, 1:] & (window[:, :-1] != corpus.end_token_id))
+                inputs["shift_labels"] = inputs["shift_labels"].masked_fill(unannounced, IGNORE_INDEX)
         return {name: value for name, value in inputs.items() if value is not None}
 
     def for_evaluation(self) -> "NextTokenObjective":
