@@ -40,6 +40,7 @@ _ON_FIRST_USE = {
     "tasks.metrics": ["EntityMetric", "GlueMetric", "SquadMetric"],
     "language.permutation": ["PermutationCollator"],
     "tasks.prediction": ["predict"],
+    "tasks.squad": ["SquadFormat"],
     "language.pretraining_examples": ["PermutationObjective"],
     "language.streams": ["MemoryCarrier", "NextTokenObjective", "Streams"],
 }
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from .tasks.finetuning import finetune
     from .tasks.metrics import EntityMetric, GlueMetric, SquadMetric
     from .tasks.prediction import predict
+    from .tasks.squad import SquadFormat
 
 __all__ = [
     "Corpus",
@@ -69,6 +71,7 @@ __all__ = [
     "NextTokenObjective",
     "PermutationCollator",
     "PermutationObjective",
+    "SquadFormat",
     "SquadMetric",
     "Streams",
     "TransfoXLConfig",

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module, metadata
 from io import TextIOWrapper
 from typing import Any
@@ -19,6 +20,7 @@ from safetensors import SafetensorError
 
 from ..display import one_line, printable
 from ..hub.pushing import push, wants_privacy
+from ..runs.loading import load_config
 from ..runs.settings import flag
 from ..runs.supported import refuse_unused
 from .options import Parser, UsageError
@@ -70,9 +72,9 @@ COMMANDS = {
         ),
     ),
     "evaluate": Command(
-        "a language model's loss on --file, or a fine-tuned model's scores on --task",
+        "a language model's loss, or a fine-tuned model's scores",
         ("tasks.evaluation:evaluate_task", "language.evaluation:evaluate_file"),
-        ("--model model --file test.txt --mem-len 640", "--model sst2 --task sst2"),
+        ("--model model --file test.txt --mem-len 640", "--model tuned --file test.csv", "--model sst2 --task sst2"),
     ),
     "predict": Command(
         "predict for each row of a file",
@@ -194,17 +196,28 @@ def _parse(name: str, words: Sequence[str]) -> tuple[Callable[..., Any], dict[st
     options = parser.parse(words)
     if name != "evaluate":
         return functions[0], options
-    if "model" not in options or not options.keys() & {"task", "file", "dataset_name"}:
-        parser.error("--model and one of --file, --dataset-name and --task are required")
-    if isinstance(options.get("file"), list):
-        if len(options["file"]) == 1:
-            options["file"] = options["file"][0]
-        elif "task" in options:
-            parser.error("--task takes one --file")
-    function, mode = (functions[0], "--task") if "task" in options else (functions[1], "--file")
-    for option in options.keys() - inspect.signature(function).parameters.keys() - {"json"}:
+    if "model" not in options:
+        parser.error("the following arguments are required: --model")
+    return partial(_evaluate, parser, *functions), options
+
+
+def _evaluate(parser: Parser, on_task: Callable[..., Any], on_text: Callable[..., Any], /, **options: Any) -> Any:
+    """A model with a task's head gets that task's scores, and a language model its loss."""
+    if "task" in options:
+        function, mode = on_task, "--task"
+    elif _load("tasks.models:has_task_head")(load_config(options["model"])):
+        function, mode = on_task, "a fine-tuned model"
+    else:
+        function, mode = on_text, "a language model"
+        if not options.keys() & {"file", "dataset_name"}:
+            parser.error("a language model needs --file or --dataset-name")
+    if len(options.get("file", ())) == 1:
+        options["file"] = options["file"][0]
+    elif function is on_task and "file" in options:
+        parser.error(f"{mode} takes one --file")
+    for option in options.keys() - inspect.signature(function).parameters.keys():
         parser.error(f"{flag(option)} does not go with {mode}")
-    return function, options
+    return function(**options)
 
 
 def _hub_options(

@@ -31,6 +31,8 @@ SPELLINGS = {
 TRUTH_WORDS = ("true", "false", "yes", "no", "1", "0")
 INPUTS = re.compile(r"(?!output_).*file|dataset_name|text|text_pair|prompt")
 """Giving one of these twice would drop data, so that is refused unless it takes a list."""
+PYTHON_ONLY = ("callbacks", "compute_metrics")
+"""Their values are code, so they have no flag."""
 PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", Path: "PATH", Mapping: "A=1,B=2"}
 
 
@@ -70,7 +72,7 @@ class Parser(HfArgumentParser):
         parameters = [
             p for function in functions for p in inspect.signature(function, eval_str=True).parameters.values()
         ]
-        named = {p.name: p for p in parameters if p.kind is not p.VAR_KEYWORD}
+        named = {p.name: p for p in parameters if p.kind is not p.VAR_KEYWORD and p.name not in PYTHON_ONLY}
         self.examples, self.trains = examples, any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.required = [name for name, p in named.items() if p.default is p.empty and len(functions) == 1]
         docs = SHARED_OPTIONS | {name: text for function in functions for name, text in argument_docs(function).items()}

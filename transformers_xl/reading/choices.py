@@ -69,7 +69,7 @@ def _race_questions(file: File, labelled: bool, reading: Reading) -> Iterator[Ex
             if labelled:
                 example |= {"label": passage["answers"][index], **_level(passage.get("id"))}
             else:
-                example |= {"record": {"file": str(file)}}
+                example |= {"record": {"file": str(file)}, "gold": passage.get("answers")}
             yield example | {"place": f"{file}, question {index + 1}"}
 
 

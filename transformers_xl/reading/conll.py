@@ -146,6 +146,7 @@ def read_conll(file: File, columns: Columns, header: bool | None, reading: Readi
         else:
             record = dict(zip(survey.names, by_column, strict=False))
             del record[reading.columns["text"]]
+            example["tag_columns"] = list(record.values())
             yield example | {"record": record | ({"comments": comments} if comments else {})}
 
 

@@ -9,7 +9,8 @@ from typing import Any
 Example = dict[str, Any]
 """By kind of task: `text`, perhaps `text_pair`, and `label`; `text`, `question`, `options` and `label`; `words` and
 `tags`; or `id`, `question`, `context` and `answers`. Its `place` names the file and row for messages. One that is read
-for prediction has no labels, but the `record` with all the columns of its row."""
+for prediction has no labels, but the `record` with all the columns of its row. A reader of another layout puts what may
+be its labels into `gold`, or CoNLL's into `tag_columns`."""
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 

@@ -43,9 +43,12 @@ def read_questions(source: Source, labelled: bool, reading: Reading) -> Iterator
         )
     for example in examples:
         answers = example.pop("answers", None)
-        with expecting("SQuAD", example["place"]):
-            found = {"answers": _located(answers, example["context"], example["place"], reading)} if labelled else {}
-        yield example | found
+        if labelled:
+            with expecting("SQuAD", example["place"]):
+                example["answers"] = _located(answers, example["context"], example["place"], reading)
+        elif answers:
+            example["gold"] = answers
+        yield example
 
 
 def _squad_questions(file: File, reading: Reading) -> Iterator[Example]:

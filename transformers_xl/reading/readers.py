@@ -74,15 +74,15 @@ def read_plain_lines(path: Path, encoding: str | None = None) -> list[Example]:
 
 
 def _texts(task: Task, source: Source, columns: Columns, reading: Reading) -> Iterator[Example]:
-    header, is_glue = task.header, False
+    header, is_glue, gold = task.header, False, task.label_columns
     if isinstance(source, File) and task.layout == "glue" and source.format == ".tsv":
         source, is_glue = replace(source, dialect=source.dialect or UNQUOTED), True
         if task.name == "cola" and _tab_columns(source) == 4 and not _names_text(source, columns):
             # CoLA's labelled files have no header: source, label, the author's mark, sentence.
             columns = {field: [*names, "2" if field == "label" else "4"] for field, names in columns.items()}
-            header = False
-    # For prediction, these only help to find the header and to number a submission.
-    optional = {} if "label" in columns else {"index": ("index", "id", "idx"), "gold": task.label_columns}
+            header, gold = False, ("2",)
+    # For prediction, these help to find the header, number a submission, and show whether there are labels.
+    optional = {} if "label" in columns else {"index": ("index", "id", "idx"), "gold": gold}
     nested = ["index", "gold", "label"]
     for row in read_table(source, columns, optional, reading=reading, nested=nested, header=header, ragged=is_glue):
         if task.layout == "imdb":
@@ -157,5 +157,5 @@ def _reviews(task: Task, folder: File, labelled: bool) -> Iterator[Example]:
     for files in zip_longest(*by_label):
         for file in filter(None, files):
             text = "\n".join(line["text"] for line in _lines(replace(folder, path=file))).replace("<br />", " ")
-            own = {"label": file.parent.name} if labelled else {"record": {"file": str(file)}}
+            own = {"label": file.parent.name} if labelled else {"record": {"file": str(file)}, "gold": file.parent.name}
             yield {"text": text, **own, "place": str(file)}

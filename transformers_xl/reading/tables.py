@@ -1,4 +1,4 @@
-"""Reading tables row by row: CSV, TSV, JSON Lines, a JSON array, Parquet, or a split of a Hub data set."""
+"""Reading tables row by row: CSV, TSV, JSON Lines, a JSON array, Parquet, a `datasets.Dataset`, or rows in RAM."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator
@@ -13,6 +13,7 @@ from .columns import Columns, as_text, by_name_or_number, check_columns
 from .delimited import HEADER_SEARCH_ROWS, delimited_records
 from .files import File, json_records
 from .findings import Reading
+from .objects import Rows
 
 JSON_FORMATS = (".jsonl", ".ndjson", ".json")
 RECORD_FORMATS = (*JSON_FORMATS, ".parquet")
@@ -32,7 +33,7 @@ class HubSplit:
         return self.name
 
 
-Source = File | HubSplit
+Source = File | HubSplit | Rows
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,13 @@ def read_table(
 ) -> Iterator[Row]:
     """The rows of a table. Every wanted field is text, except that those in `nested` stay as they are."""
     reading, wanted = reading or Reading(), {**columns, **(optional or {})}
-    if isinstance(source, HubSplit) or source.format in RECORD_FORMATS:
+    if not isinstance(source, File) or source.format in RECORD_FORMATS:
         records = _typed_records(source, columns, reading)
     elif source.format in SPREADSHEETS:
         raise ValueError(f"{source} is a spreadsheet. Save it as CSV (UTF-8).")
     else:
         records = delimited_records(source, columns, optional or {}, reading, header, ragged)
-    names: list[str] = []
+    names: list[str] | None = None
     for number, record in records:
         if list(record) != names:  # JSON objects may differ in their keys.
             names = list(record)
@@ -75,7 +76,7 @@ def read_table(
             for field, name in found.items()
         }
         yield Row(place, values, record)
-    if not names:
+    if names is None:
         raise ValueError(f"{source} has no rows of data.")
 
 
@@ -96,10 +97,10 @@ def _typed_records(source: Source, columns: Columns, reading: Reading) -> Record
     if isinstance(source, HubSplit):
         batches = source.rows.with_format("arrow").iter(ARROW_BATCH)
         records = _arrow_records(source.rows.features.arrow_schema, batches, columns, reading)
-    elif source.format == ".parquet":
+    elif isinstance(source, File) and source.format == ".parquet":
         records = _parquet_records(source, columns, reading)
     else:
-        objects = ((number, record) for number, record in json_records(source) if record)
+        objects = source.records() if isinstance(source, Rows) else (row for row in json_records(source) if row[1])
         records = ((number, reading.whole_characters(record, f"{source}, row {number}")) for number, record in objects)
     if head := list(islice(records, HEADER_SEARCH_ROWS)):
         keys = dict.fromkeys(key for _, record in head for key in record)

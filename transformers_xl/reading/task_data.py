@@ -1,6 +1,7 @@
 """Finding a task's splits, in files, in the benchmark's own folder or on the Hub."""
 
 import logging
+import os
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +14,7 @@ import datasets
 from ..tasks.catalogue import Task
 from .files import File
 from .findings import Example, Reading
+from .objects import Rows, Table
 from .readers import read_examples
 from .tables import HubSplit, Source, check_reading_options
 from .tidying import tidy
@@ -29,12 +31,14 @@ NAME_THE_FILES = "Name each file with --train-file, --validation-file or --file.
 class TaskData:
     task: Task
     data_dir: str | Path | None = None
-    files: dict[str, str | Path | None] = field(default_factory=dict)
+    files: dict[str, Table | None] = field(default_factory=dict)
     """By split. They take the place of the folder's or the data set's."""
     dataset_name: str | None = None
     dataset_config_name: str | None = None
     encoding: str | None = None
     dialect: str | None = None
+    names: dict[str, str] = field(default_factory=dict)
+    """By split: what messages call a table that is no file. By default `train_file` and so on."""
 
     def __post_init__(self) -> None:
         if self.dataset_name and self.data_dir:
@@ -42,9 +46,22 @@ class TaskData:
         if self.dataset_config_name and not self.dataset_name:
             raise ValueError("--dataset-config-name needs --dataset-name.")
         if not self.data_dir:
-            check_reading_options(
-                [self._file(file) for file in self.files.values() if file], self.encoding, self.dialect
-            )
+            files = [source for source in self.given.values() if isinstance(source, File)]
+            check_reading_options(files, self.encoding, self.dialect)
+
+    @cached_property
+    def given(self) -> dict[str, Source]:
+        """The user's own tables, by split."""
+        return {split: self._source(split, table) for split, table in self.files.items() if is_given(table)}
+
+    def _source(self, split: str, table: Any) -> Source:
+        if isinstance(table, (str, os.PathLike)):
+            return self._file(Path(table))
+        name = self.names.get(split, f"{split}_file")
+        if isinstance(table, datasets.Dataset) and table.format["type"] != "custom":  # Arrow would skip a transform.
+            return HubSplit(name, table)
+        words = self.task.kind == "tagging" and "words" in self.task.texts[0]
+        return Rows(name, table, has_pairs="text_pair" in self.task.texts[-1], has_words=words)
 
     def _file(self, path: str | Path) -> File:
         return File(Path(path), self.encoding, self.dialect)
@@ -54,16 +71,16 @@ class TaskData:
         """The name and configuration of the data set: the user's, or the benchmark's if no file is given."""
         if self.dataset_name:
             return self.dataset_name, self.dataset_config_name
-        return None if self.data_dir or any(self.files.values()) else self.task.hub
+        return None if self.data_dir or self.given else self.task.hub
 
     def parts(self, split: str, limit: int | None = None) -> dict[str, list[Example]]:
         """The examples of `read`."""
         return {part: reading.examples for part, reading in self.read(split, limit).items()}
 
     def read(self, split: str, limit: int | None = None, required: bool = True) -> dict[str, Reading]:
-        """The first `limit` examples of each part of a split. They are labelled, except in GLUE's test sets."""
+        """The first `limit` examples of each part of a split. They are labelled, except in GLUE's own test sets."""
         check_limit(limit)
-        labelled, readings = split != "test" or self.task.layout != "glue", {}
+        labelled, readings = not self.has_secret_labels(split), {}
         for part, source in self.sources(split, required).items():
             reading = readings[part] = Reading(str(source))
             examples = read_examples(self.task, source, labelled, reading)
@@ -78,12 +95,15 @@ class TaskData:
                 raise ValueError(f"{source} holds no examples.{notes}")
         return readings
 
+    def has_secret_labels(self, split: str) -> bool:
+        return split == "test" and self.task.layout == "glue" and split not in self.given
+
     def sources(self, split: str, required: bool = True) -> dict[str, Source]:
         """Where a split is, under the name "", and MNLI's second set under "mismatched"."""
         if split not in SPLITS:
             raise ValueError(f"The split must be one of {list(SPLITS)}, not {split!r}.")
-        if file := self.files.get(split):
-            return {"": self._file(file)}
+        if split in self.given:
+            return {"": self.given[split]}
         found = self._on_hub(split) if self.hub else self._in_folder(split)
         if found or not required:
             return found
@@ -139,11 +159,20 @@ class TaskData:
         return found if "" in found else {}
 
     def check_splits_apart(self) -> None:
-        """Refuse one file as both training and validation data."""
+        """Refuse one table as both training and validation data."""
         training, validation = (self.sources(split, required=False).values() for split in ("train", "validation"))
         for first, second in product(training, validation):
-            if isinstance(first, File) and isinstance(second, File) and first.path.resolve() == second.path.resolve():
+            if _identity(first) == _identity(second):
                 raise ValueError(f"{first} is both training and validation data. Use --validation-split instead.")
+
+
+def is_given(table: Table | None) -> bool:
+    """A DataFrame has no truth value, and an empty list is a table without rows."""
+    return bool(table) if isinstance(table, str) else table is not None
+
+
+def _identity(source: Source) -> object:
+    return source.path.resolve() if isinstance(source, File) else id(source.rows)
 
 
 def check_limit(limit: int | None) -> None:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 import math
+import os
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, closing
@@ -30,8 +31,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Results = dict[str, Any]
 LAST_CHECKPOINT = ("true", "last", "latest", "auto")
-ABOUT_ONE_LAUNCH = ("output_dir", "overwrite_output_dir", "public")
+ABOUT_ONE_LAUNCH = ("output_dir", "overwrite_output_dir", "public", "callbacks", "compute_metrics")
 """The jobs' own options that a run does not store."""
+IN_MEMORY = "<a Python object>"
+"""What records and reporters get in place of a DataFrame or other rows of data."""
 
 
 class _AlreadyFinished(Exception):
@@ -39,12 +42,13 @@ class _AlreadyFinished(Exception):
 
 
 def training_job(
-    may_change: Collection[str] = (),
+    may_change: Collection[str] = (), tables: Collection[str] = ()
 ) -> Callable[[Callable[Concatenate["Run", P], Results]], Callable[P, Results]]:
     """Pass a job its `Run`, and on a resume the stored value of each option that is not given.
 
     Args:
         may_change: The job's own options that may differ on a resume, such as where its data lies.
+        tables: Its options that take a path or the rows themselves. Rows are never stored.
     """
 
     def decorate(job: Callable[Concatenate[Run, P], Results]) -> Callable[P, Results]:
@@ -57,7 +61,7 @@ def training_job(
             if "output_dir" not in given:
                 signature.bind(**given)
             with ExitStack() as resources:
-                run = Run(job.__name__, defaults, given, may_change, resources)
+                run = Run(job.__name__, defaults, given, may_change, tables, resources)
                 try:
                     return cast(Callable[..., Results], job)(run, **run.options, **run.given)
                 except _AlreadyFinished as finished:
@@ -83,6 +87,7 @@ class Run:
         defaults: Mapping[str, Any],
         given: Mapping[str, Any],
         may_change: Collection[str],
+        tables: Collection[str],
         resources: ExitStack,
     ) -> None:
         self.folder, self._resources = Path(given["output_dir"]).expanduser(), resources
@@ -104,12 +109,19 @@ class Run:
             raise ValueError(f"{settings.flag(missing[0])} is required, unless a run that recorded it is resumed.")
         self.given = without_refused(stored.given) | self._typed
         self.record = replace(stored, job=job, data=dict(stored.data), kept=dict(stored.kept))
-        self.record.options = {name: settings.plain(self.options[name]) for name in own}
+        self._in_memory = [name for name in tables if not isinstance(options.get(name, ""), (str, os.PathLike))]
+        self.record.options = self._described(own)
+        for name in (name for name in tables if name not in options and stored.options.get(name) == IN_MEMORY):
+            raise ValueError(f"This run's {name} was a Python object, which is not stored. Pass it again to resume.")
         self.record.given = settings.storable(self.given)
         self._applied: list[str] = []
         if stored.job:  # An option that is newer than the record had its default.
-            changed = settings.differences({**defaults, **stored.options}, self.options, own)
+            changed = settings.differences({**defaults, **stored.options}, self.record.options, own)
             self._accept(changed, refused=changed.keys() - set(may_change))
+
+    def _described(self, names: Iterable[str]) -> dict[str, Any]:
+        """These options as JSON values."""
+        return {name: IN_MEMORY if name in self._in_memory else settings.plain(self.options[name]) for name in names}
 
     def _find_checkpoint(self, overwrite: bool, tokenizer: Any) -> Checkpoint | None:
         request, found = self._typed.get("resume_from_checkpoint"), None
@@ -243,9 +255,15 @@ class Run:
             self.refuse_unused("without --push-to-hub", public=self.options["public"])
         if made.eval_strategy == "no" and typed.get("metric_for_best_model"):
             raise ValueError("--metric-for-best-model needs evaluations during training. Pass --eval-steps.")
-        if metric and typed.get("greater_is_better") not in (None, is_better_when_greater(metric)):
+        if metric and not self.options.get("compute_metrics"):  # Else the job must first see whose metric it is.
+            self.check_direction(metric)
+
+    def check_direction(self, metric: str) -> None:
+        """We know whether one of our own metrics should rise or fall."""
+        if self._typed.get("greater_is_better") not in (None, is_better_when_greater(metric)):
             better = "greater" if is_better_when_greater(metric) else "lower"
             raise ValueError(f"A {better} {metric} is better, so leave --greater-is-better out.")
+        self.arguments.greater_is_better = is_better_when_greater(metric)
 
     def check_do_eval(self, has_validation_data: bool) -> None:
         """A job scores its validation data whenever it has any, so `--do-eval` can only agree with that."""
@@ -287,7 +305,7 @@ class Run:
         for stock in (PrinterCallback, ProgressCallback):
             if trainer.pop_callback(stock):
                 trainer.add_callback(self._resources.enter_context(closing(Progress())))
-        report_whole_job(trainer, self.options, self._resources)
+        report_whole_job(trainer, self._described(self.record.options), self._resources)
         try:
             outcome = trainer.train(resume_from_checkpoint=self.checkpoint)
         except Interrupted as stop:

@@ -34,9 +34,12 @@ def flag(name: str) -> str:
 
 def plain(value: object) -> object:
     """A value as JSON would return it."""
-    return json.loads(
-        json.dumps(value, default=lambda other: dict(other) if isinstance(other, Mapping) else str(other))
-    )
+    return json.loads(json.dumps(value, default=_json_form))
+
+
+def _json_form(value: Any) -> object:
+    """NumPy and pandas have `tolist`, also for a single number."""
+    return dict(value) if isinstance(value, Mapping) else value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def storable(arguments: Mapping[str, object]) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from .settings import flag
 Rules = Mapping[str, tuple[tuple[object, ...], str]]
 """For each option: the values that are accepted, and why the others are not."""
 
-_NO_COMPUTE_METRICS = "the metrics are built in, and there is no compute_metrics function"
+_WHOLE_OUTPUTS = "metrics are computed once, from the outputs and labels alone"
 _OWN_PRECISION = "evaluation runs in the precision of training, which --bf16 and --fp16 set"
 EVERY_TRAINER: Rules = {
-    "batch_eval_metrics": ((False,), _NO_COMPUTE_METRICS),
-    "include_for_metrics": (([],), _NO_COMPUTE_METRICS),
-    "eval_do_concat_batches": ((True,), _NO_COMPUTE_METRICS),
+    "batch_eval_metrics": ((False,), _WHOLE_OUTPUTS),
+    "include_for_metrics": (([],), _WHOLE_OUTPUTS),
+    "eval_do_concat_batches": ((True,), _WHOLE_OUTPUTS),
     "bf16_full_eval": ((False,), _OWN_PRECISION),
     "fp16_full_eval": ((False,), _OWN_PRECISION),
     "label_names": ((None, ["labels"]), "the batches and their labels are built here"),
@@ -37,7 +37,7 @@ WITH_MEMORY: Rules = {
 }
 ON_TASKS: Rules = {"prediction_loss_only": ((False,), "evaluation always computes the task's metrics")}
 
-LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_token", "mse")
+LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_token", "mse", "mae", "error")
 
 
 def check_arguments(arguments: TrainingArguments, rules: Rules) -> None:
@@ -62,7 +62,8 @@ def set_metric_direction(arguments: TrainingArguments) -> None:
     """Trainer takes every metric but the loss for one to raise, and its plateau schedules every metric for a loss."""
     if arguments.metric_for_best_model is None:
         return
-    arguments.greater_is_better = is_better_when_greater(arguments.metric_for_best_model)
+    if arguments.greater_is_better is not False:  # Else it is a loss, or a user said so of their own metric.
+        arguments.greater_is_better = is_better_when_greater(arguments.metric_for_best_model)
     if arguments.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
         given: Any = arguments.lr_scheduler_kwargs or {}
         arguments.lr_scheduler_kwargs = {"mode": "max" if arguments.greater_is_better else "min", **given}

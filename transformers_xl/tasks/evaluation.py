@@ -1,27 +1,33 @@
-"""The `evaluate --task` job."""
+"""The `evaluate` job for a fine-tuned model."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
 from ..reading.files import PathLike
 from ..reading.labels import with_label_ids
+from ..reading.objects import Table
 from ..reading.task_data import TaskData
-from ..runs.loading import load_config
 from ..runs.precision import with_bf16
 from ..runs.supported import refuse_unused
 from .catalogue import task_named
+from .loaded_models import config_of, takes_loaded_model
 from .models import model_labels, set_labels, task_of, trained_format, unused_options, with_columns
 from .overview import say_what_was_labelled
 from .runner import score_parts
 
 
 @with_bf16
+@takes_loaded_model
 def evaluate_task(
-    model: PathLike,
+    model: PathLike | nn.Module,
     task: str | None = None,
     *,
+    tokenizer: PathLike | PreTrainedTokenizerBase | None = None,
     data_dir: PathLike | None = None,
-    file: PathLike | None = None,
+    file: Table | None = None,
     dataset_name: str | None = None,
     dataset_config_name: str | None = None,
     split: str = "validation",
@@ -46,10 +52,11 @@ def evaluate_task(
     Columns and lengths that are not given are those that the model was fine-tuned with.
 
     Args:
-        model: A model folder or Hub id.
+        model: A model folder or Hub id. In Python also a loaded model, which stays as it is.
         task: By default the model's own.
+        tokenizer: By default the one that is saved with the model.
         data_dir: A benchmark in its own layout, in place of the Hub's.
-        file: The data to score.
+        file: The data to score. In Python also a DataFrame, a Dataset or a list of rows.
         dataset_name: A Hub data set, in place of a file.
         dataset_config_name: Its configuration.
         split: train, validation or test.
@@ -71,16 +78,18 @@ def evaluate_task(
         bf16: Multiply in bfloat16, on a processor or GPU that has instructions for it.
     """
     options = dict(locals())
-    config = load_config(model)
+    if not isinstance(task, str | None):
+        raise ValueError("The second argument is the task's name. Pass the data as file=.")
+    config = config_of(model)
     job = task_named(task) if task else task_of(config)
     columns = (text_column, text_pair_column, label_column)
     job = with_columns(job, *columns, config, header=header, labels=labels, separator=label_separator)
     refuse_unused(f"on the task {job.name}", **unused_options(job, options))
-    if job.layout == "glue" and split == "test":
+    data = TaskData(job, data_dir, {split: file}, dataset_name, dataset_config_name, encoding, dialect, {split: "file"})
+    if data.has_secret_labels(split):
         raise ValueError("GLUE's test labels are secret. `predict` writes the file to submit.")
-    data = TaskData(job, data_dir, {split: file}, dataset_name, dataset_config_name, encoding, dialect)
     readings = data.read(split, max_eval_samples)
-    form = trained_format(model, config, job, max_length, doc_stride, long_documents, int8)
+    form = trained_format(model, config, job, max_length, doc_stride, long_documents, int8, tokenizer)
     names = model_labels(config, job)
     if job.has_classes:
         set_labels(form.model.config, job, names)

@@ -1,15 +1,18 @@
 """The `finetune` job."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from transformers import PreTrainedConfig
+from transformers import EvalPrediction, PreTrainedConfig, TrainerCallback
 
-from ..reading.files import PathLike
+from ..reading.files import File, PathLike
 from ..reading.findings import Example, Reading
+from ..reading.gold import has_labels
 from ..reading.labels import label_names, with_label_ids
+from ..reading.objects import Table
 from ..reading.task_data import TaskData, check_limit
 from ..runs.loading import check_vocabulary, load_config, load_tokenizer, preset_config
 from ..runs.output import PREDICTIONS
@@ -22,11 +25,13 @@ from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from . import adapters, holding_out, models
 from .catalogue import Task, task_named
 from .formats.tagging import are_bare_ids
+from .formats.texts import MultiLabelFormat
+from .inputs import Inputs
 from .overview import say_what_was_labelled, show_first_example
-from .prediction import Inputs, write_test_predictions
-from .runner import best_threshold, metric_names, score_parts
+from .prediction_files import check_ids, write_test_predictions
+from .runner import best_threshold, metric_names, predict_examples, score_parts
 from .targets import RegressionTrainer, fold_scale, resume_scale, shifts_outside_the_head, standardise
-from .trainer import EarlyStopping, TaskTrainer, balanced_loss, training_features
+from .trainer import CheckUsersMetric, EarlyStopping, TaskTrainer, balanced_loss, training_features
 
 EVERY_TASK = {
     "per_device_eval_batch_size": 16,
@@ -45,10 +50,13 @@ FROM_SCRATCH_EPOCHS = {"sst2": 1, "mnli": 1, "qqp": 1, "qnli": 1}
 LORA_RATE, DEFAULT_LORA_RANK = 3e-4, 8
 MIN_TO_PICK_BY = 100
 """A smaller part of the training data says too little about which checkpoint is best."""
-WHERE_DATA_LIES = ("data_dir", "train_file", "validation_file", "test_file", "dataset_name", "dataset_config_name")
+TABLES = ("train_file", "validation_file", "test_file")
+WHERE_DATA_LIES = ("data_dir", *TABLES, "dataset_name", "dataset_config_name")
 
 
-@training_job(may_change=(*WHERE_DATA_LIES, "encoding", "dialect", "max_eval_samples", "early_stopping_patience"))
+@training_job(
+    may_change=(*WHERE_DATA_LIES, "encoding", "dialect", "max_eval_samples", "early_stopping_patience"), tables=TABLES
+)
 def finetune(
     run: Run,
     /,
@@ -59,9 +67,9 @@ def finetune(
     preset: str | None = None,
     tokenizer: PathLike | None = None,
     data_dir: PathLike | None = None,
-    train_file: PathLike | None = None,
-    validation_file: PathLike | None = None,
-    test_file: PathLike | None = None,
+    train_file: Table | None = None,
+    validation_file: Table | None = None,
+    test_file: Table | None = None,
     dataset_name: str | None = None,
     dataset_config_name: str | None = None,
     validation_split: float | None = None,
@@ -79,12 +87,15 @@ def finetune(
     qa_head: str | None = None,
     layer_decay: float | None = None,
     class_weights: bool = False,
+    tune_threshold: bool = False,
     early_stopping_patience: int | None = None,
     lora: bool = False,
     lora_rank: int = DEFAULT_LORA_RANK,
     max_train_samples: int | None = None,
     max_eval_samples: int | None = None,
     config_overrides: Mapping[str, Any] | None = None,
+    callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None = None,
+    compute_metrics: Callable[[EvalPrediction], Mapping[str, Any]] | None = None,
     public: bool = False,
     overwrite_output_dir: bool = False,
     **arguments: object,
@@ -99,9 +110,9 @@ def finetune(
         preset: Start from scratch instead, as with xlnet-tiny or transfo-xl-tiny.
         tokenizer: A saved tokenizer. For Transformer-XL, word, char or byte builds one.
         data_dir: A benchmark in its own layout, in place of the Hub's.
-        train_file: The training data.
+        train_file: The training data. In Python, each file may also be a DataFrame, a Dataset or a list of rows.
         validation_file: Held-out data. It picks the best checkpoint, and is scored after training.
-        test_file: Data to predict for after training.
+        test_file: Data to predict for after training. If it has labels, it is scored too.
         dataset_name: A Hub data set, in place of the files.
         dataset_config_name: Its configuration.
         validation_split: The share to hold out, if nothing else is. By default 0.1.
@@ -120,18 +131,23 @@ def finetune(
         qa_head: beam (the authors') or simple.
         layer_decay: Each layer learns at this times the rate of the one above.
         class_weights: Weigh rare classes as much as common ones.
+        tune_threshold: For multi-label, tune the threshold of 0.5 on a part of the training data.
         early_stopping_patience: Stop after this many evaluations without a better score.
         lora: Train only the head and LoRA adapters. They are merged into the saved model.
         lora_rank: The rank of the adapters.
         max_train_samples: Train on only the first N examples.
         max_eval_samples: Validate on only the first N examples.
         config_overrides: Changes to the config, as in n_layer=4,dropout=0.2.
+        callbacks: As in Trainer. A run does not store them, so pass them again to resume it.
+        compute_metrics: As in Trainer. Its metrics are added to the task's own.
         public: With --push-to-hub, make a new repository public. By default it is private.
         overwrite_output_dir: Replace an earlier run in the output folder.
         arguments: Any of `TrainingArguments`.
     """
     if (preset is None) == (model is None):
         raise ValueError("Pass either --model, to fine-tune one, or --preset, to start from scratch.")
+    if not isinstance(model, str | os.PathLike | None):
+        raise ValueError("A run must be able to load its model again. Call save_pretrained, and pass the folder.")
     if lora and preset:
         raise ValueError("--lora adapts a trained model, so it needs --model and not --preset.")
     recipe = run.recipe(lambda: preset_named(preset) if preset else None)
@@ -144,7 +160,10 @@ def finetune(
     share = validation_split if began is None else began.get("validation_split", 0.0)
     whole, training, validation, share = _splits(data, share, max_train_samples, max_eval_samples, run.is_new_format)
     for_threshold: list[Example] = []
-    if job.name == "squad_v2" and run.is_new_format:
+    run.refuse_unused(f"on the task {job.name}", **models.unused_options(job, run.options))
+    if tune_threshold:  # Checkpoints have no tuned threshold, so they are compared by a score that needs none.
+        job = replace(job, metric="average_precision")
+    if tune_threshold or (job.name == "squad_v2" and run.is_new_format):
         kept, for_threshold = holding_out.hold_out_for_threshold(job, training.examples)
         training = replace(training, examples=kept)
     if job.kind == "tagging" and are_bare_ids(label_names(job, whole)):
@@ -153,7 +172,6 @@ def finetune(
         run.refuse_unused("without --lora", lora_rank=lora_rank != DEFAULT_LORA_RANK)
     if not validation:
         run.refuse_unused("without validation data", max_eval_samples=max_eval_samples)
-    run.refuse_unused(f"on the task {job.name}", **models.unused_options(job, run.options))
     run.check_do_eval(bool(validation))
 
     defaults = _defaults(job, from_scratch=recipe is not None) | ({"learning_rate": LORA_RATE} if lora else {})
@@ -192,8 +210,17 @@ def finetune(
     names = models.saved_names(config)
     examples = with_label_ids(job, training, names)
     held_out = {part: with_label_ids(job, reading, names) for part, reading in validation.items()}
-    sources = data.sources("test") if arguments.get("do_predict") or test_file else {}
+    sources = data.sources("test") if arguments.get("do_predict") or "test" in data.given else {}
     tests = {part: Inputs(job, source, names) for part, source in sources.items()}
+    labelled_tests = _labelled(data, tests)
+    scored_tests = {part: with_label_ids(job, reading, names) for part, reading in labelled_tests.items()}
+    if tests:
+        check_ids(tests)
+        rows_to_predict = (row | {"place": None} for inputs in tests.values() for row in inputs.examples())
+        run.check_data("test data", rows_to_predict, may_change=True)
+    if not (held_out or scored_tests) and compute_metrics:
+        raise ValueError("compute_metrics needs validation data, or a test_file with labels.")
+    for_threshold = with_label_ids(job, replace(training, examples=for_threshold), names)
     if tests and (run.folder / PREDICTIONS).is_file():
         raise FileExistsError(f"{run.folder / PREDICTIONS} is a file, and the predictions need a folder of that name.")
     if lora and run.record.run and Record.read(Path(str(model))).run == run.record.run:
@@ -211,9 +238,16 @@ def finetune(
     say_what_was_labelled("Training data", training, examples, form)
     for part, rows in held_out.items():
         say_what_was_labelled("Validation data", validation[part], rows, form)
+    for part, rows in scored_tests.items():
+        say_what_was_labelled("Test data", labelled_tests[part], rows, form)
     show_first_example(form, examples)
-    if trainer_arguments.metric_for_best_model:
-        check_metric(trainer_arguments, metric_names(form, held_out))
+    form.compute_metrics, is_users_metric = compute_metrics, False
+    if metric := trainer_arguments.metric_for_best_model:
+        own_metrics = metric_names(form, held_out)
+        is_users_metric = compute_metrics is not None and metric.removeprefix("eval_") not in own_metrics
+        if not is_users_metric:
+            check_metric(trainer_arguments, own_metrics)
+            run.check_direction(metric)
     features, cut = training_features(form, examples)
     smoothing = trainer_arguments.label_smoothing_factor
     trains_biases = run.is_new_format and shifts_outside_the_head(form.model)
@@ -229,13 +263,17 @@ def finetune(
         compute_loss_func=balanced_loss(form, examples, smoothing) if class_weights else None,
         callbacks=[] if early_stopping_patience is None else [EarlyStopping(early_stopping_patience)],
     )
+    for callback in [*[CheckUsersMetric(trainer)] * is_users_metric, *(callbacks or ())]:
+        trainer.add_callback(callback)
 
     results = run.train(
         trainer,
         f"{'Trained from scratch' if recipe else 'Fine-tuned'} on {job.name}.",
         base_model=model and str(model),
-        dataset=dataset_name or (job.hub[0] if job.hub and not any(files.values()) else None),
-        dataset_name=Path(validation_file).name if validation_file else dataset_name or job.name,
+        dataset=dataset_name or (job.hub[0] if job.hub and not data.given else None),
+        dataset_name=scored.path.name
+        if isinstance(scored := data.given.get("validation"), File)
+        else dataset_name or job.name,
     )
     results |= {"train_examples": len(examples), "train_truncated": cut}
     results |= {"train_skipped": whole.total("skipped"), "train_mended": whole.total("mended")}
@@ -246,8 +284,14 @@ def finetune(
     batch_size = trainer_arguments.per_device_eval_batch_size
     if job.name == "squad_v2":
         form.model.config.no_answer_threshold = best_threshold(form, for_threshold, batch_size)
-    scores = score_parts(form, held_out, batch_size)
-    trainer.report(scores)
+    if tune_threshold:
+        predicted = predict_examples(form, for_threshold, batch_size).rows
+        cast(MultiLabelFormat, form).tune_threshold(for_threshold, predicted)
+        results["threshold"] = form.model.config.multi_label_threshold
+    scores, test_scores = score_parts(form, held_out, batch_size), score_parts(form, scored_tests, batch_size)
+    trainer.report(scores, "eval")
+    trainer.report(test_scores, "test")
+    results |= {f"test_{name}": value for name, value in test_scores.items()}
     if tests:
         write_test_predictions(form, tests, batch_size, run.staging / PREDICTIONS)
     return run.finish(trainer, results, scores)
@@ -276,6 +320,12 @@ def _splits(
     elif is_asked_for:
         raise ValueError(f"{whole.source} has too few different texts for a --validation-split of {share}.")
     return whole, replace(whole, examples=kept[:max_training]), validation, share * bool(held)
+
+
+def _labelled(data: TaskData, tests: Mapping[str, Inputs]) -> dict[str, Reading]:
+    """The test data with its labels, if it has any."""
+    found = (has_labels(data.task, inputs.examples(), inputs.known_labels) for inputs in tests.values())
+    return data.read("test") if tests and not data.has_secret_labels("test") and all(found) else {}
 
 
 def _content(readings: Iterable[Reading]) -> Iterator[Example]:

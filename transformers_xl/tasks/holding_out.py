@@ -13,6 +13,7 @@ DEFAULT_SHARE = 0.1
 MIN_EXAMPLES = 20
 """Fewer are split only on request."""
 THRESHOLD_SHARE, MIN_FOR_THRESHOLD, MAX_FOR_THRESHOLD = 0.05, 50, 2000
+LABELS_SHARE, MIN_FOR_LABELS = 0.1, 5
 
 
 def hold_out(
@@ -37,10 +38,18 @@ def hold_out(
 
 
 def hold_out_for_threshold(task: Task, examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """The questions to train on, and those to tune SQuAD 2.0's no-answer threshold on, if there are enough.
+    """The examples to train on, and those to tune a threshold on: multi-label's, or SQuAD 2.0's if there are enough.
 
-    A threshold that was tuned on the validation questions would flatter the score on them.
+    A threshold that was tuned on the validation data would flatter the score on it.
     """
+    if task.kind == "multi-label":
+        kept, held = hold_out(task, examples, min(LABELS_SHARE, MAX_FOR_THRESHOLD / len(examples)))
+        if sum(bool(row["label"]) for row in held) < MIN_FOR_LABELS:
+            raise ValueError(
+                f"--tune-threshold holds out {LABELS_SHARE:.0%} of the training data, and needs {MIN_FOR_LABELS} rows "
+                "with a label among them. There are too few different texts for that."
+            )
+        return kept, held
     kept, held = hold_out(task, examples, min(THRESHOLD_SHARE, MAX_FOR_THRESHOLD / len(examples)))
     return (kept, held) if len(held) >= MIN_FOR_THRESHOLD else (examples, [])
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..inference.quantization import quantize
 from ..modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
 from ..reading.labels import MAX_LABELS
-from ..runs.loading import load_for_training, load_tokenizer, load_trained
+from ..runs.loading import load_for_training, load_trained
 from ..tokenization.base import NO_LENGTH_LIMIT
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .catalogue import TASKS, WHOLE_TEXT_KINDS, Task
@@ -18,6 +19,7 @@ from .formats.answering import AnsweringFormat, reads_question_first
 from .formats.base import TaskFormat
 from .formats.tagging import TaggingFormat
 from .formats.texts import ChoiceFormat, ClassificationFormat, MultiLabelFormat, RegressionFormat
+from .loaded_models import tokenizer_for
 
 FORMATS: dict[str, type[TaskFormat]] = {
     "classification": ClassificationFormat,
@@ -42,6 +44,7 @@ KINDS_THAT_USE = {
     "label_separator": ("multi-label",),
     "doc_stride": ("tagging", "answering"),
     "qa_head": ("answering",),
+    "tune_threshold": ("multi-label",),
 }
 
 
@@ -50,7 +53,8 @@ def remember(config: PreTrainedConfig, task: Task, **settings: object) -> None:
     names = ("texts", "label_column", "flag_columns", "classes", "label_separator")
     columns = {name: getattr(task, name) for name in names}
     config.finetuning = {"task": task.name, **settings, **columns}
-    vars(config).pop("no_answer_threshold", None)
+    for name in ("no_answer_threshold", "multi_label_threshold"):
+        vars(config).pop(name, None)
 
 
 def remembered(config: PreTrainedConfig | None) -> Mapping[str, Any]:
@@ -270,21 +274,29 @@ def fit_to_plain_transformers(
 
 
 def trained_format(
-    name: str | Path,
+    model: Any,
     config: PreTrainedConfig,
     task: Task,
     max_length: int | None,
     doc_stride: int | None,
     long_documents: bool | None,
     int8: bool,
+    tokenizer: Any = None,
 ) -> TaskFormat:
-    """Load a fine-tuned model, to read its inputs as it did in training unless told otherwise."""
+    """A fine-tuned model, by its name or loaded, which reads its inputs as it did in training unless told otherwise."""
     stored, asked = remembered(config), max_length
     if asked is None and not getattr(config, "segment_len", None):
         max_length = stored.get("max_length")
     max_length = choose_length(config, task, max_length, long_documents)
-    model = load_trained(FORMATS[task.kind].auto_class, name, config, int8=int8)
+    auto_class = FORMATS[task.kind].auto_class
+    if not isinstance(model, PreTrainedModel):
+        loaded = load_trained(auto_class, model, config, int8=int8)
+    elif auto_class.__name__.removeprefix("AutoModel") in (config.architectures or [""])[0]:
+        loaded = quantize(model) if int8 else model
+    else:
+        raise ValueError(f"A {type(model).__name__} has no head for the task {task.name}.")
+    tokenizer = tokenizer_for(model, tokenizer)
     doc_stride = stored.get("doc_stride") if doc_stride is None else doc_stride
-    form = make_format(task, model, load_tokenizer(name), max_length, doc_stride)
+    form = make_format(task, loaded, tokenizer, max_length, doc_stride)
     check_max_length(form, asked)
     return form

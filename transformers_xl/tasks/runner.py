@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from accelerate import PartialState
 from accelerate.utils import gather_object, send_to_device
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
+from transformers import EvalPrediction
 
 from ..inference.batching import chunks, token_batches
 from ..reading.findings import Example
+from ..runs.settings import plain
 from .catalogue import WHOLE_TEXT_KINDS
 from .formats.base import Feature, Outputs, TaskFormat
 
@@ -110,14 +113,20 @@ def best_threshold(form: TaskFormat, questions: Sequence[Example], batch_size: i
 
 
 def metric_names(form: TaskFormat, parts: Mapping[str, Sequence[Example]]) -> list[str]:
-    """The numbers that `score_parts` will give. They depend only on which kinds of example there are."""
+    """The numbers that `score_parts` will give, without the user's. They depend only on the kinds of example."""
     names = []
     for part, examples in parts.items():
         by_kind = {(row.get("level"), bool(row.get("answers", {}).get("text"))): row for row in examples}
-        sample = list(by_kind.values())
+        labels = _label_set(examples[0])  # Ranking needs two rows whose labels differ.
+        sample = [examples[0], *by_kind.values(), *islice((row for row in examples if _label_set(row) != labels), 1)]
         scores = form.score(sample, predict_examples(form, sample, batch_size=1).rows) | {"loss": 0.0}
         names += [f"{part}_{name}".lstrip("_") for name, value in scores.items() if not isinstance(value, list)]
     return names
+
+
+def _label_set(example: Example) -> object:
+    labels = example.get("labels")
+    return set(labels) if isinstance(labels, list) else labels
 
 
 def score_parts(form: TaskFormat, parts: Mapping[str, Sequence[Example]], batch_size: int) -> dict[str, Any]:
@@ -128,5 +137,14 @@ def score_parts(form: TaskFormat, parts: Mapping[str, Sequence[Example]], batch_
         warn_if_cut(predicted.cut, len(examples), form)
         own: dict[str, Any] = form.score(examples, predicted.rows)
         own |= {"loss": predicted.loss, "examples": len(examples), "truncated": predicted.cut}
+        if form.compute_metrics:
+            own |= _as_numbers(form.compute_metrics(EvalPrediction(*form.for_metrics(examples, predicted.rows))))
         scores |= {f"{part}_{name}".lstrip("_"): value for name, value in own.items()}
     return scores
+
+
+def _as_numbers(metrics: object) -> dict[str, Any]:
+    """The user's metrics as JSON holds them. Trainer allows them the prefix that it would add."""
+    if not isinstance(metrics, Mapping):
+        raise ValueError(f"compute_metrics must return a dict of numbers by name, not a {type(metrics).__name__}.")
+    return {str(name).removeprefix("eval_"): plain(value) for name, value in metrics.items()}

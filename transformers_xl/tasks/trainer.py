@@ -17,7 +17,7 @@ from ..inference.batching import chunks
 from ..modeling.checks import IGNORE_INDEX
 from ..reading.findings import Example
 from ..runs.checkpoints import ResumingTrainer
-from ..runs.supported import ON_TASKS
+from ..runs.supported import ON_TASKS, check_metric
 from .formats.base import TaskFormat
 from .overview import class_counts
 from .runner import feature_length, is_cut, score_parts, warn_if_cut
@@ -147,24 +147,37 @@ class TaskTrainer(ResumingTrainer):
                     )
         return optimizer
 
-    def evaluate(self, eval_dataset: Any = None, ignore_keys: object = None, metric_key_prefix: str = "eval") -> Any:
+    def scores(self, parts: Any = None) -> dict[str, Any]:
+        """The scores on `parts` or on the validation data. Nothing is logged, and no callback is called."""
         model: Any = self.model  # Under FSDP or DeepSpeed it is a copy, and with adapters PEFT's wrapper.
         form = replace(self.form, model=model.get_base_model() if hasattr(model, "get_base_model") else model)
         with self.accelerator.autocast():
-            scores = score_parts(form, eval_dataset or self.eval_dataset, self.args.per_device_eval_batch_size)  # type: ignore[arg-type]
-        metrics = _as_metrics(scores, metric_key_prefix)
+            return score_parts(form, parts or self.eval_dataset, self.args.per_device_eval_batch_size)  # type: ignore[arg-type]
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: object = None, metric_key_prefix: str = "eval") -> Any:
+        metrics = _as_metrics(self.scores(eval_dataset), metric_key_prefix)
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def report(self, scores: Mapping[str, Any]) -> None:
+    def report(self, scores: Mapping[str, Any], prefix: str) -> None:
         """Give reporters the saved model's scores. It may be an earlier step's, so they stay out of the loss curve."""
         if scores:
-            self.callback_handler.on_log(self.args, self.state, self.control, _as_metrics(scores, "eval"))
+            self.callback_handler.on_log(self.args, self.state, self.control, _as_metrics(scores, prefix))
+
+
+class CheckUsersMetric(TrainerCallback):
+    """Only a call shows which names `compute_metrics` returns. At the start of training, the model is on its device."""
+
+    def __init__(self, trainer: TaskTrainer) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, args: Any, *_: object, **__: object) -> None:
+        check_metric(args, [name for name, value in self.trainer.scores().items() if isinstance(value, (int, float))])
 
 
 def _as_metrics(scores: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {f"{prefix}_{name}": value for name, value in scores.items() if not isinstance(value, list)}
+    return {f"{prefix}_{name}": value for name, value in scores.items() if not isinstance(value, (list, dict))}
 
 
 def layer_depths(model: PreTrainedModel) -> dict[Any, int]:

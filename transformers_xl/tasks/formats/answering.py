@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ...reading.findings import Example
 from ..metrics import SquadMetric
-from .base import Feature, Outputs, Prediction, TaskFormat
+from .base import Feature, Outputs, Prediction, TaskFormat, sigmoid, trimmed
 
 MAX_QUESTION_TOKENS = 64
 MAX_ANSWER_TOKENS = 64
@@ -70,7 +70,7 @@ class AnsweringFormat(TaskFormat):
             search = _beam_spans if "cls_logits" in output else _independent_spans
             found = list(search(feature, output, self.max_answer_length))
             for first, last, log_prob in found:
-                span = _trimmed(example["context"], feature["starts"][first], feature["stops"][last])
+                span = trimmed(example["context"], feature["starts"][first], feature["stops"][last])
                 spans[span] = max(log_prob, spans.get(span, -math.inf))
             if "cls_logits" in output:
                 doubts.append(float(output["cls_logits"]))
@@ -85,7 +85,7 @@ class AnsweringFormat(TaskFormat):
 
     def decode(self, example: Example, features: Sequence[Feature], outputs: Sequence[Outputs]) -> Prediction:
         (best, *_), doubt = self.candidates(example, features, outputs)
-        chosen = no_answer(float((1 + np.tanh(doubt / 2)) / 2)) if doubt > self.threshold else best
+        chosen = no_answer(float(sigmoid(doubt))) if doubt > self.threshold else best
         return {**chosen, "best_span": best["answer"], "no_answer_score": doubt}
 
     def blank(self, example: Example) -> Prediction | None:
@@ -96,6 +96,15 @@ class AnsweringFormat(TaskFormat):
         tokens = self._tokens(feature["input_ids"])
         answer = " ".join(tokens[feature["start_positions"] : feature["end_positions"] + 1])
         return tokens, "no answer in this window" if feature["is_impossible"] else answer
+
+    def for_metrics(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+        """The answers and the references, as transformers' question-answering scripts give them."""
+        predicted = [
+            {"id": example["id"], "prediction_text": row["answer"]}
+            | ({} if self.task.name == "squad" else {"no_answer_probability": float(sigmoid(row["no_answer_score"]))})
+            for example, row in zip(examples, predictions, strict=True)
+        ]
+        return predicted, [{"id": example["id"], "answers": example["answers"]} for example in examples]
 
     def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, object]]) -> dict[str, float]:
         predicted = [
@@ -146,18 +155,12 @@ def _gold(window: Feature, example: Example) -> Feature:
     if not example["answers"]["text"] or example["answers"]["answer_start"][0] < 0:
         return unanswerable
     text, start = example["answers"]["text"][0], example["answers"]["answer_start"][0]
-    start, stop = _trimmed(example["context"], start, start + len(text))
+    start, stop = trimmed(example["context"], start, start + len(text))
     starts, stops = np.array(window["starts"]), np.array(window["stops"])
     inside, passage = np.flatnonzero((stops > start) & (starts < stop)), np.flatnonzero(starts >= 0)
     if not len(inside) or starts[passage[0]] > start or stops[passage[-1]] < stop:
         return unanswerable
     return {"start_positions": int(inside[0]), "end_positions": int(inside[-1]), "is_impossible": 0.0}
-
-
-def _trimmed(text: str, start: int, stop: int) -> tuple[int, int]:
-    part = text[start:stop]
-    start += len(part) - len(part.lstrip())
-    return start, start + len(part.strip())
 
 
 def _log_probs(window: Feature, output: Outputs) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -1,7 +1,7 @@
 """What every kind of task does with a tokenizer and a model."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers import EvalPrediction
 
 from ...modeling.checks import IGNORE_INDEX
 from ...reading.findings import Example
@@ -23,6 +24,8 @@ TOKEN_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 CHARACTERS_PER_TOKEN = 4
 WORD_MARGIN = 128
 """More tokens than a word has, so a cut this far away changes none of those that are kept."""
+FOR_SCORING = ("best_span", "logits")
+"""The fields of a prediction that users do not get."""
 PADDING = {"labels": IGNORE_INDEX, "p_mask": 1}
 
 
@@ -37,6 +40,8 @@ class TaskFormat:
     doc_stride: int = 128
     """The tokens that neighbouring windows share, where a long input is read in windows."""
     all_scores: bool = False
+    compute_metrics: Callable[[EvalPrediction], Mapping[str, Any]] | None = None
+    """The user's own metrics. With them, every prediction keeps its `logits`."""
     auto_class: ClassVar[Any]
 
     def encode(self, examples: Sequence[Example]) -> list[list[Feature]]:
@@ -48,6 +53,10 @@ class TaskFormat:
 
     def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, object]]) -> dict[str, Any]:
         raise NotImplementedError
+
+    def for_metrics(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+        """What Trainer would give `compute_metrics`: the logits and the labels."""
+        return np.stack([row["logits"] for row in predictions]), np.array([row["labels"] for row in examples])
 
     def blank(self, example: Example) -> Prediction | None:
         """The prediction for an example that leaves the model nothing to read. None for any other."""
@@ -121,6 +130,17 @@ class TaskFormat:
         return texts
 
 
+def public(prediction: Prediction) -> Prediction:
+    return {name: value for name, value in prediction.items() if name not in FOR_SCORING}
+
+
+def trimmed(text: str, start: int, stop: int) -> tuple[int, int]:
+    """A span without the spaces at its ends."""
+    part = text[start:stop]
+    start += len(part) - len(part.lstrip())
+    return start, start + len(part.strip())
+
+
 def _stack(rows: Sequence[Any], padding: int) -> Tensor:
     if not isinstance(rows[0], list):
         return torch.tensor(rows)
@@ -134,3 +154,7 @@ def softmax(logits: NDArray[Any]) -> NDArray[Any]:
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
     probabilities: NDArray[Any] = weights / weights.sum(axis=-1, keepdims=True)
     return probabilities
+
+
+def sigmoid(logits: Any) -> Any:
+    return np.exp(-np.logaddexp(0, -logits))

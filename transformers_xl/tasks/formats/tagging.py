@@ -74,7 +74,7 @@ class TaggingFormat(TaskFormat):
             done = own_stop
 
     @cached_property
-    def _span_tags(self) -> dict[str, str]:
+    def span_tags(self) -> dict[str, str]:
         """Each tag in the form `B-PER`. Without an `O`, tags are no entities, and each word stands alone."""
         if "O" not in self.names:
             return {name: name for name in (*self.names, "O")}
@@ -82,13 +82,14 @@ class TaggingFormat(TaskFormat):
 
     def decode(self, example: Example, features: Sequence[Feature], outputs: Sequence[Outputs]) -> Prediction:
         words, spans = _words(example)
-        probabilities = np.zeros((len(words), len(self.names)), np.float32)
+        probabilities, logits = np.zeros((2, len(words), len(self.names)), np.float32)
         for feature, output in zip(features, outputs, strict=True):
             own, tokens = map(list, zip(*feature["tagged"], strict=True))
-            probabilities[own] = softmax(output["logits"][tokens])
+            logits[own] = output["logits"][tokens]
+            probabilities[own] = softmax(logits[own])
         tags = [self.names[row.argmax()] if row.any() else "O" for row in probabilities]
         text, found = example.get("text", " ".join(words)), []
-        for label, first, stop in entities([self._span_tags[tag] for tag in tags]):
+        for label, first, stop in entities([self.span_tags[tag] for tag in tags]):
             if "O" in self.names:  # Among parts of speech, a comma has a tag of its own.
                 first, stop = _without_touching_stops(text, spans, first, stop)
             if first < stop:
@@ -98,11 +99,21 @@ class TaggingFormat(TaskFormat):
         prediction = ({"text": text} if "words" in example else {"words": words}) | {"tags": tags, "entities": found}
         if self.all_scores:
             prediction["scores"] = [dict(zip(self.names, row, strict=True)) for row in probabilities.tolist()]
+        if self.compute_metrics:
+            prediction["logits"] = np.where(probabilities.any(axis=1, keepdims=True), logits, IGNORE_INDEX)
         return prediction
 
+    def for_metrics(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+        """Logits [rows, words, tags] and labels [rows, words]. Both are -100 where a word has no token."""
+        shape = len(examples), max(len(example["labels"]) for example in examples)
+        logits, labels = np.full((*shape, len(self.names)), IGNORE_INDEX, np.float32), np.full(shape, IGNORE_INDEX)
+        for index, (example, row) in enumerate(zip(examples, predictions, strict=True)):
+            logits[index, : len(row["logits"])], labels[index, : len(row["logits"])] = row["logits"], example["labels"]
+        return logits, np.where((logits == IGNORE_INDEX).all(axis=-1), IGNORE_INDEX, labels)
+
     def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        predicted = [[self._span_tags[tag] for tag in row["tags"]] for row in predictions]
-        true = [[self._span_tags[self.names[index]] for index in example["labels"]] for example in examples]
+        predicted = [[self.span_tags[tag] for tag in row["tags"]] for row in predictions]
+        true = [[self.span_tags[self.names[index]] for index in example["labels"]] for example in examples]
         scores = dict(EntityMetric().compute(predictions=predicted, references=true))
         if are_bare_ids(self.names):
             return {"accuracy": scores["accuracy"]}

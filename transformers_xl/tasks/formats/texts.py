@@ -13,30 +13,55 @@ from numpy.typing import NDArray
 from ...reading.findings import Example
 from ...reading.readers import TEXT_FIELDS
 from ..metrics import GlueMetric, class_report, confusion_matrix, multi_label_scores
-from .base import Feature, Outputs, Prediction, TaskFormat, softmax
+from ..ranking import best_f1_threshold, ranking_scores
+from .base import Feature, Outputs, Prediction, TaskFormat, sigmoid, softmax
+from .evidence import EVIDENCE_FIELDS, Segments
 
 MAX_CLASSES_IN_MATRIX = 100
 
 
 class _TextFormat(TaskFormat):
-    """A model with `segment_len` reads whole texts, so nothing is cut."""
+    """A model with `segment_len` reads whole texts, so nothing is cut, and its predictions have `evidence`."""
 
     auto_class = transformers.AutoModelForSequenceClassification
 
+    @property
+    def reads_segments(self) -> bool:
+        return bool(getattr(self.model.config, "segment_len", None))
+
     def encode(self, examples: Sequence[Example]) -> list[list[Feature]]:
         texts = [[example[name] for example in examples] for name in TEXT_FIELDS if name in examples[0]]
-        whole = {"truncation": False, "max_length": None} if getattr(self.model.config, "segment_len", None) else {}
-        features, _ = self._tokenize(*texts, **whole)
-        return [
-            [feature | ({"labels": self._target(example["labels"])} if "labels" in example else {})]
-            for feature, example in zip(features, examples, strict=True)
-        ]
+        whole = {"truncation": False, "max_length": None} if self.reads_segments else {}
+        features, encoded = self._tokenize(*texts, **whole)
+        for feature, example, encoding in zip(features, examples, encoded.encodings, strict=True):
+            if "labels" in example:
+                feature["labels"] = self._target(example["labels"])
+            elif self.reads_segments:
+                feature["encoding"] = encoding
+        return [[feature] for feature in features]
+
+    def collate(self, features: Sequence[Feature]) -> dict[str, Any]:
+        return super().collate(features) | ({"output_segments": True} if "encoding" in features[0] else {})
+
+    def decode(self, example: Example, features: Sequence[Feature], outputs: Sequence[Outputs]) -> Prediction:
+        prediction = self._prediction(outputs[0]["logits"])
+        if "encoding" in features[0]:
+            prediction |= self._evidence(Segments(example, features[0]["encoding"], outputs[0]), outputs[0]["logits"])
+        is_ranked = self.task.kind == "multi-label" or len(self.names) == 2
+        return prediction | ({"logits": outputs[0]["logits"]} if is_ranked or self.compute_metrics else {})
 
     def blank(self, example: Example) -> Prediction | None:
-        has_text = any(example.get(name, "").strip() for name in TEXT_FIELDS)
-        return (
-            None if has_text else self._nothing() | ({"scores": dict.fromkeys(self.names)} if self.all_scores else {})
-        )
+        if any(example.get(name, "").strip() for name in TEXT_FIELDS):
+            return None
+        scores = {"scores": dict.fromkeys(self.names)} if self.all_scores else {}
+        evidence = dict.fromkeys([*EVIDENCE_FIELDS, *["field"] * ("text_pair" in example)])
+        return self._nothing() | scores | ({"evidence": evidence} if self.reads_segments else {})
+
+    def _prediction(self, logits: NDArray[Any]) -> Prediction:
+        raise NotImplementedError
+
+    def _evidence(self, segments: Segments, logits: NDArray[Any]) -> Prediction:
+        return {"evidence": segments.for_class(int(logits.argmax()))}
 
     def _target(self, labels: Any) -> object:
         return labels
@@ -49,8 +74,8 @@ class _TextFormat(TaskFormat):
 
 
 class ClassificationFormat(_TextFormat):
-    def decode(self, example: Example, features: Sequence[Feature], outputs: Sequence[Outputs]) -> Prediction:
-        probabilities = softmax(outputs[0]["logits"])
+    def _prediction(self, logits: NDArray[Any]) -> Prediction:
+        probabilities = softmax(logits)
         best = probabilities.argmax()
         return {"label": self.names[best], "score": float(probabilities[best])} | self._scores(probabilities)
 
@@ -60,6 +85,10 @@ class ClassificationFormat(_TextFormat):
         predicted = [ids[row["label"]] for row in predictions]
         true = [ids[self.names[example["labels"]]] for example in examples]
         scores = dict(GlueMetric(self.task.name).compute(predictions=predicted, references=true))
+        if len(names) == 2:
+            logits = np.stack([row["logits"] for row in predictions]).astype(np.float64)
+            negative, positive = map(self.names.index, names)
+            scores |= ranking_scores(logits[:, [positive]] - logits[:, [negative]], np.array(true)[:, None] == 1)
         found, wanted = ({(names[index], row) for row, index in enumerate(own)} for own in (predicted, true))
         scores["per_class"] = class_report(found, wanted, names)
         if len(names) <= MAX_CLASSES_IN_MATRIX:
@@ -74,21 +103,50 @@ class ClassificationFormat(_TextFormat):
 
 
 class MultiLabelFormat(_TextFormat):
-    """A text has each class whose probability is above one half."""
+    """A text has each class whose probability is above the config's `multi_label_threshold`, or else one half."""
 
-    def decode(self, example: Example, features: Sequence[Feature], outputs: Sequence[Outputs]) -> Prediction:
-        logits = outputs[0]["logits"]
-        chosen = [self.names[index] for index in np.flatnonzero(logits > 0)]
-        return {"labels": chosen} | self._scores(np.exp(-np.logaddexp(0, -logits)))
+    @property
+    def tuned_threshold(self) -> float | None:
+        return getattr(self.model.config, "multi_label_threshold", None)
+
+    def _chosen(self, logits: NDArray[Any]) -> list[int]:
+        threshold = 0.5 if self.tuned_threshold is None else self.tuned_threshold
+        return np.flatnonzero(sigmoid(logits.astype(np.float64)) > threshold).tolist()
+
+    def _prediction(self, logits: NDArray[Any]) -> Prediction:
+        return {"labels": [self.names[index] for index in self._chosen(logits)]} | self._scores(sigmoid(logits))
+
+    def _evidence(self, segments: Segments, logits: NDArray[Any]) -> Prediction:
+        by_label = [{"label": self.names[index], **segments.for_class(index)} for index in self._chosen(logits)]
+        return super()._evidence(segments, logits) | {"evidence_by_label": by_label}
 
     def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         true = [[self.names[index] for index in example["labels"]] for example in examples]
-        return multi_label_scores([row["labels"] for row in predictions], true, self.names)
+        scores = multi_label_scores([row["labels"] for row in predictions], true, self.names)
+        scores |= ranking_scores(*self._logits_and_truth(examples, predictions))
+        return scores | ({} if self.tuned_threshold is None else {"threshold": self.tuned_threshold})
+
+    def tune_threshold(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> None:
+        best = best_f1_threshold(*self._logits_and_truth(examples, predictions))
+        self.model.config.multi_label_threshold = float(sigmoid(best))
+
+    def for_metrics(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+        logits, is_true = self._logits_and_truth(examples, predictions)
+        return logits, is_true.astype(np.float32)
+
+    def _logits_and_truth(
+        self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]
+    ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """Both [rows, classes]."""
+        is_true = np.zeros((len(examples), len(self.names)), bool)
+        for row, example in zip(is_true, examples, strict=True):
+            row[example["labels"]] = True
+        return np.stack([row["logits"] for row in predictions]), is_true
 
     def show(self, feature: Feature) -> tuple[list[str], str]:
         return self._tokens(feature["input_ids"]), str([self.names[index] for index in feature["labels"]])
 
-    def collate(self, features: Sequence[Feature]) -> dict[str, torch.Tensor]:
+    def collate(self, features: Sequence[Feature]) -> dict[str, Any]:
         """A feature has only the ids of its classes, since a 0 or 1 for each of thousands would fill the RAM."""
         batch = super().collate([{name: own[name] for name in own if name != "labels"} for own in features])
         if "labels" in features[0]:
@@ -101,7 +159,7 @@ class MultiLabelFormat(_TextFormat):
         return sorted(set(labels))
 
     def _nothing(self) -> Prediction:
-        return {"labels": []}
+        return {"labels": []} | ({"evidence_by_label": []} if self.reads_segments else {})
 
 
 class RegressionFormat(_TextFormat):
@@ -111,9 +169,16 @@ class RegressionFormat(_TextFormat):
         mean, spread = (getattr(self.model.config, "finetuning", None) or {}).get("target_scale", (0.0, 1.0))
         return mean, spread
 
-    def decode(self, example: Example, features: Sequence[Feature], outputs: Sequence[Outputs]) -> Prediction:
+    def _prediction(self, logits: NDArray[Any]) -> Prediction:
         mean, spread = self.scale
-        return {"label": mean + spread * float(outputs[0]["logits"][0])}
+        return {"label": mean + spread * float(logits[0])}
+
+    def _evidence(self, segments: Segments, logits: NDArray[Any]) -> Prediction:
+        return {"evidence": segments.for_mean()}
+
+    def for_metrics(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+        """On the targets' own scale."""
+        return np.array([[row["label"]] for row in predictions]), np.array([row["labels"] for row in examples])
 
     def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, object]]) -> dict[str, Any]:
         predicted, true = [row["label"] for row in predictions], [example["labels"] for example in examples]
@@ -149,7 +214,7 @@ class ChoiceFormat(TaskFormat):
         scores = {_letter(index): score for index, score in enumerate(softmax(outputs[0]["logits"]).tolist())}
         best = int(outputs[0]["logits"].argmax())
         prediction = {"label": _letter(best), "option": example["options"][best], "score": scores[_letter(best)]}
-        return prediction | ({"scores": scores} if self.all_scores else {})
+        return prediction | ({"scores": scores} if self.all_scores else {}) | {"logits": outputs[0]["logits"]}
 
     def score(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Also the accuracy on RACE's middle school and high school questions, which the paper reports apart."""
