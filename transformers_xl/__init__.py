@@ -42,6 +42,7 @@ _ON_FIRST_USE = {
     "tasks.prediction": ["predict"],
     "tasks.squad": ["SquadFormat"],
     "language.pretraining_examples": ["PermutationObjective"],
+    "serving.job": ["export_model"],
     "language.streams": ["MemoryCarrier", "NextTokenObjective", "Streams"],
 }
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from .language.permutation import PermutationCollator
     from .language.pretraining_examples import PermutationObjective
     from .language.streams import MemoryCarrier, NextTokenObjective, Streams
+    from .serving.job import export_model
     from .tasks.comparison import compare
     from .tasks.evaluation import evaluate_task
     from .tasks.finetuning import finetune
@@ -98,6 +100,7 @@ __all__ = [
     "evaluate_file",
     "evaluate_task",
     "export",
+    "export_model",
     "export_onnx",
     "fill_blanks",
     "finetune",

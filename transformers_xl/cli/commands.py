@@ -106,6 +106,11 @@ COMMANDS = {
         ("inference.inspection:inspect_model",),
         ('--model model --text "the miller sold flour near the bridge"',),
     ),
+    "export": Command(
+        "write a folder that ONNX Runtime serves without PyTorch",
+        ("serving.job:export_model",),
+        ("--model tuned --output-dir served",),
+    ),
     "convert": Command(
         "convert an original checkpoint",
         ("cli.commands:convert",),

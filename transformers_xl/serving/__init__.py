@@ -1,0 +1,1 @@
+"""The `export` command: a folder that ONNX Runtime serves without PyTorch."""

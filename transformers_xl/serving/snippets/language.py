@@ -1,0 +1,47 @@
+"""Generating and scoring text, with the memory."""
+
+from typing import Any
+
+import numpy as np
+
+from .base import Arrays, ExportedModel, log_softmax
+
+
+class Predictor(ExportedModel):
+    def generate(
+        self, prompt: str, max_new_tokens: int = 20, temperature: float = 0.0, top_k: int = 40
+    ) -> dict[str, Any]:
+        """Continue a prompt. A temperature of 0 takes the likeliest token, and any other draws among the `top_k`."""
+        ids, outputs = self.tokenizer.encode(prompt, add_special_tokens=False).ids, None
+        if not ids:
+            raise ValueError("The prompt is empty.")
+        prompt_len = len(ids)
+        for _ in range(max_new_tokens):
+            outputs = self.step(ids[-1:] if outputs else ids, outputs)
+            logits = outputs["logits"][-1]
+            best = np.argpartition(-logits, min(top_k, len(logits)) - 1)[:top_k]
+            noise = np.random.default_rng().gumbel(size=len(best))  # Adding it draws from the softmax.
+            ids.append(int(best[np.argmax(logits[best] + temperature * noise)]))
+        before, whole = (self.tokenizer.decode(part, skip_special_tokens=False) for part in (ids[:prompt_len], ids))
+        return {"text": prompt + whole[len(before) :], "continuation": whole[len(before) :], "ids": ids[prompt_len:]}
+
+    def step(self, ids: list[int], previous: Arrays | None) -> Arrays:
+        """Read more tokens. The last row of `logits` predicts the next one."""
+        all_visible = np.zeros((len(ids), len(ids)), bool)
+        inputs = {"input_ids": np.array(ids, np.int64), "target_positions": np.array([len(ids)], np.int64)}
+        return self.run(inputs | {"perm_mask": all_visible}, previous)
+
+    def score(self, text: str) -> dict[str, Any]:
+        """The log-probability of a text of any length, read from left to right."""
+        ids = np.array(self.tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
+        start_token, step = self.settings["start_token"], self.settings["segment_len"]
+        # Transformer-XL predicts a token from the position before it. XLNet predicts it in place, without seeing it.
+        read = ids if start_token is None else np.insert(ids, 0, start_token)[:-1]
+        outputs, log_probs = None, []
+        for start in range(0, len(ids), step):
+            segment = read[start : start + step]
+            places = np.arange(len(segment), dtype=np.int64)
+            inputs = {"input_ids": segment, "target_positions": places, "perm_mask": places[:, None] <= places}
+            outputs = self.run(inputs, outputs if self.settings["scores_with_memory"] else None)
+            log_probs += log_softmax(outputs["logits"])[places, ids[start : start + step]].tolist()
+        return {"log_prob": sum(log_probs), "tokens": len(ids), "token_log_probs": log_probs}
