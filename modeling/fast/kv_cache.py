@@ -1,9 +1,11 @@
 """The KV cache that `mems` carries in inference, and its buffers."""
 
+import math
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from .fingerprint import same_fingerprint
 from .position_keys import PositionKeys
 
 MIN_SPARE_SLOTS, SPARE_DIVISOR, STAGGER_GROUPS = 32, 4, 4
+CACHE_LINE = 64
 _APPEND_LOCK = threading.Lock()
 
 
@@ -29,7 +32,7 @@ class KVBuffer:
     @classmethod
     def empty(cls, like: Sequence[Tensor], capacity: int, first_slot: int) -> "KVBuffer":
         with torch.inference_mode(False):  # An inference tensor would be read-only in a later call under `no_grad`.
-            return cls([part.new_empty(*part.shape[:-2], capacity, part.shape[-1]) for part in like], first_slot)
+            return cls([_empty(part, (*part.shape[:-2], capacity, part.shape[-1])) for part in like], first_slot)
 
     def write(self, start: int, parts: Sequence[Tensor]) -> None:
         for target, part in zip(self.parts, parts, strict=True):
@@ -79,6 +82,19 @@ class LayerCache(NamedTuple):
         if self.buffer.capacity > 4 * (stop - start + MIN_SPARE_SLOTS) and self.stop - self.start > 2 * (stop - start):
             return LayerCache.of([part.clone() for part in window.parts()])  # Do not keep a long segment alive.
         return window
+
+
+def _empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`like.new_empty(shape)`, which on a CPU takes its memory from NumPy.
+
+    PyTorch's aligned malloc cannot reuse the hole that a buffer of the same size left, so the heap would keep growing.
+    """
+    size = math.prod(shape) * like.element_size()
+    if not (size and type(like) is Tensor and like.is_cpu):
+        return like.new_empty(shape)
+    block = np.empty(size + CACHE_LINE, np.uint8)
+    aligned = block[-block.ctypes.data % CACHE_LINE :][:size]
+    return torch.from_numpy(aligned).view(like.dtype).view(shape)
 
 
 def _spare_slots(length: int) -> int:
