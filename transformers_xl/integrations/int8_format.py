@@ -73,13 +73,7 @@ class Int8Quantizer(HfQuantizer):
                 raise ValueError(f"{name} cannot be int8 in this class. Load the model with an Auto class.")
         layers = {name: layer for name, layer in model.named_modules() if is_saved(name)}
         if not layers:
-<<<<<<< Updated upstream
-            raise ValueError(
-                "The config says that this model is int8, but it has no safetensors file with int8 layers."
-            )
-=======
             raise ValueError("The config says that the model is int8, but it has no safetensors file with int8 layers.")
->>>>>>> Stashed changes
         for name, layer in layers.items():
             model.set_submodule(name, int8 := Int8Linear.like(layer))
             for tensor in int8.state_dict():
