@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from ..reading.files import File, PathLike, json_records
 from ..reading.tables import JSON_FORMATS, RECORD_FORMATS, SPREADSHEETS, column_texts
-from .id_rows import Ids, IdColumn, rows_of_array
+from .id_rows import IdColumn, Ids, rows_of_array
 
 MAX_PIECE = 2**16
 """A longer line, such as all of text8, is read in pieces."""
@@ -181,7 +181,9 @@ class Source:
                 digest.update(hashlib.file_digest(content, "sha256").digest())
             digest.update(repr((file.format, file.encoding, file.dialect)).encode())
         if self.dataset is not None:
-            rows = (ids.tobytes() for ids in self.id_rows()) if self.holds_ids else map(str.encode, self._dataset_rows())
+            rows = (
+                (ids.tobytes() for ids in self.id_rows()) if self.holds_ids else map(str.encode, self._dataset_rows())
+            )
             for row in rows:
                 digest.update(hashlib.sha256(row).digest())
         return digest.hexdigest()

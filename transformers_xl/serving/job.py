@@ -143,7 +143,7 @@ def _task_plan(name: str | Path, config: Any, task: str | None, options: dict[st
     elif job.kind == "multi-label":
         settings["threshold"] = getattr(config, "multi_label_threshold", 0.5)
     elif job.kind == "tagging":
-        settings |= {"doc_stride": form.doc_stride, "span_tags": form._span_tags}
+        settings |= {"doc_stride": form.doc_stride, "span_tags": form.span_tags}
     elif job.kind == "answering":
         settings |= _answering_settings(form)
         inputs += ["p_mask", "cls_index"] * (type(model).__name__ == "XLNetForQuestionAnswering")
