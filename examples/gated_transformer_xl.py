@@ -64,6 +64,10 @@ if __name__ == "__main__":
         optimizer.step()
         optimizer.zero_grad()
         mems = output.mems
+    with torch.no_grad():  # The check for any layer of your own: reading in two calls must change nothing.
+        digits = torch.arange(8)[None]
+        in_parts = model.eval()(digits[:, 5:], mems=model(digits[:, :5]).mems).logits
+        torch.testing.assert_close(in_parts, model(digits).logits[:, 5:], atol=1e-4, rtol=0)
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         print(AutoModelForCausalLM.from_pretrained(folder).generate(torch.tensor([[3]]), max_new_tokens=9).tolist())

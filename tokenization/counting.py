@@ -7,7 +7,7 @@ from itertools import chain
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from .word_rules import MARKERS, word_normalizer, word_splitter
+from .word_rules import MARKERS, PLAIN_FORMS, word_normalizer, word_splitter
 
 BYTE_SYMBOLS: Mapping[int, str] = bytes_to_unicode()
 """The printable stand-in for each byte, as all byte-level tokenizers write it."""
@@ -30,7 +30,8 @@ def count_words(lines: Iterable[str]) -> tuple[Counter[str], str]:
     punctuated = sum(len(_PUNCTUATED.findall(piece)) for piece in sample)
     if punctuated <= sum(len(piece.split()) for piece in sample) / 100:
         return Counter(chain.from_iterable(map(str.split, chain(sample, pieces)))), "whitespace"
-    normalised = map(word_normalizer(MARKERS, lower_case=False).normalize_str, chain(sample, pieces))
+    normalizer = word_normalizer({*MARKERS, *PLAIN_FORMS}, lower_case=False, as_wikitext=False)
+    normalised = map(normalizer.normalize_str, chain(sample, pieces))
     split = word_splitter(as_wikitext=False).pre_tokenize_str
     return Counter(word for word, _ in chain.from_iterable(map(split, normalised))), "rules"
 

@@ -157,8 +157,9 @@ class TransfoXLTokenizer(RecurrentTokenizer):
     def _backend(self, ids: dict[str, int], unknown: object) -> Tokenizer:
         backend = Tokenizer(models.WordLevel(ids, unk_token=str(unknown or "<unk>")))
         if self.unit == "word":
-            backend.normalizer = word_normalizer(ids, self.lower_case)
-            backend.pre_tokenizer = word_splitter(as_wikitext=self.corpus_split != "rules")
+            as_wikitext = self.corpus_split != "rules"
+            backend.normalizer = word_normalizer(ids, self.lower_case, as_wikitext)
+            backend.pre_tokenizer = word_splitter(as_wikitext)
             return backend
         steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if self.lower_case else []
         if not self.keep_newlines:

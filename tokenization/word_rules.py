@@ -9,17 +9,9 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 MARKERS = {"@-@": "-", "@,@": ",", "@.@": "."}
 """WikiText's words for a hyphen within a word, and for a comma or a point within a number."""
 
-PLAIN_PUNCTUATION = (
-    ("[\x00-\x08\x0e-\x1b]", ""),
-    ("[`´‘‚’]", "'"),
-    ("''", ' " '),
-    ("[„“”«»]", '"'),
-    ("–", "-"),
-    ("—", " - "),
-    ("…", "..."),
-    ('",', ',"'),
-    (r'"\.(?!\.)', '."'),
-)
+PLAIN_FORMS = {**dict.fromkeys("„“”«»", '"'), "–": "-", "—": " - ", "…": "..."}
+APOSTROPHES = (("[\x00-\x08\x0e-\x1b]", ""), ("[`´‘‚’]", "'"), ("''", ' " '))
+STOPS_INSIDE_QUOTES = (('",', ',"'), (r'"\.(?!\.)', '."'))
 ABBREVIATIONS = (
     "[A-Z]|Adj|Adm|Adv|Asst|Bart|Bldg|Brig|Bros|Capt|Cmdr|Col|Comdr|Con|Corp|Cpl|DR|Drs?|Ens|Gen|Gov|Hon|Hosp|Hr|Insp"
     "|Lt|Maj|Messrs|Mlle|MM|Mme|MRS?|Mrs?|MS|Ms|Msgr|Nos|Nr|Op|Ord|Pfc|Ph|Prof|Pvt|Reps?|Res|[Rr]ev|Rs|Rt|Sens?|Sfc"
@@ -45,9 +37,13 @@ _ANY_SCRIPT_CHARACTERS = rf"[\p{{Han}}\p{{Hiragana}}\p{{Katakana}}]\p{{M}}*|[^{_
 """Korean words stay whole, a kana keeps its marks, and the joiners of Hindi and Persian stay in their words."""
 
 
-def word_normalizer(vocabulary: Container[str], lower_case: bool) -> normalizers.Normalizer:
-    """Plain punctuation, and those of WikiText's markers that the vocabulary has."""
-    rules = [*PLAIN_PUNCTUATION, ("@", " @ ")]
+def word_normalizer(vocabulary: Container[str], lower_case: bool, as_wikitext: bool) -> normalizers.Normalizer:
+    """Plain punctuation, and those of WikiText's markers that the vocabulary has.
+
+    A vocabulary that we split keeps the quotation marks and dashes that it has, and their order.
+    """
+    plain = [(mark, form) for mark, form in PLAIN_FORMS.items() if as_wikitext or mark not in vocabulary]
+    rules = [*APOSTROPHES, *plain, *STOPS_INSIDE_QUOTES * as_wikitext, ("@", " @ ")]
     for marker, mark in MARKERS.items():
         if marker in vocabulary:
             side = f"[{_ALNUM}]" if mark == "-" else r"\d"
@@ -62,7 +58,7 @@ def word_splitter(as_wikitext: bool) -> pre_tokenizers.PreTokenizer:
     return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.WhitespaceSplit()])
 
 
-_CLOSES = re.compile(r"[,.?!:;\\%}\])।॥،؛؟]+|'[^\W\d_].*")
+_CLOSES = re.compile(r"[,.?!:;”»…\\%}\])।॥،؛؟]+|'[^\W\d_].*")
 _WIDE = ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH")
 _WIDE_PUNCTUATION = re.compile("[\u3001-\u3003\u3008-\u301f\uff01-\uff0f\uff1a-\uff1f]")
 
@@ -81,8 +77,11 @@ def join_words(words: Iterable[str]) -> str:
             left = possessive or word in open_quotes
             right = not left
             open_quotes ^= set() if possessive else {word}
-        elif all(char in "([{¿¡" or unicodedata.category(char) == "Sc" for char in word):
-            right = True
+        elif word == "“" and "„" in open_quotes:  # It opens an English quotation, and closes a German one.
+            left, open_quotes = True, open_quotes - {"„"}
+        elif all(char in "([{¿¡“„«" or unicodedata.category(char) == "Sc" for char in word):
+            left, right = _has_no_space(previous, word), True
+            open_quotes |= {word} & {"„"}
         else:
             left = bool(_CLOSES.fullmatch(word)) or _has_no_space(previous, word)
         parts.append(word if glued or left else " " + word)
@@ -95,4 +94,4 @@ def _has_no_space(before: str, after: str) -> bool:
     if any(_WIDE_PUNCTUATION.match(word) for word in (before, after)):
         return True
     wide = [unicodedata.name(word[:1] or " ", "").startswith(_WIDE) for word in (before, after)]
-    return all(wide) or (any(wide) and (before.isdecimal() or after.isdecimal()))
+    return all(wide) or (any(wide) and any(word.isdecimal() or word in PLAIN_FORMS for word in (before, after)))

@@ -38,7 +38,7 @@ class MemoryGenerationMixin(GenerationMixin):
         raise NotImplementedError
 
     def _lengths(self, given: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
-        """The lengths for `forward`: those `given`, or else those of `evaluate`. And the most context, if it is limited.
+        """The lengths for `forward`, as `given` or else as in `evaluate`, and the longest context if there is a limit.
 
         A model without a memory still needs one for the text so far. It keeps what fits in a segment, if that is known.
         """
@@ -47,9 +47,8 @@ class MemoryGenerationMixin(GenerationMixin):
         lengths["mem_len"] = lengths["mem_len"] or (max(1, context_len - 1) if context_len else -1)
         if context_len and lengths.get("same_length", self.config.same_length) and not hasattr(self.config, "bi_data"):
             lengths["same_length"] = False
-        return lengths | {
-            name: given[name] for name in ("mem_len", "segment_len") if given.get(name) is not None
-        }, context_len
+        lengths |= {name: given[name] for name in ("mem_len", "segment_len") if given.get(name) is not None}
+        return lengths, context_len
 
     def prepare_inputs_for_generation(
         self,
@@ -84,6 +83,8 @@ class MemoryGenerationMixin(GenerationMixin):
         else:
             tokens, attention_mask, resets = input_ids[:, -1:], None, None
             lengths.pop("segment_len", None)
+            if context_len and isinstance(mems, Memory) and len(mems._states[0]) > lengths["mem_len"]:
+                mems = Memory(states[-lengths["mem_len"] :] for states in mems)  # The prompt filled a whole segment.
         if use_cache is False and isinstance(mems, Memory):
             mems = mems._without_kv_cache()
         inputs = {

@@ -60,7 +60,7 @@ class _LongRows:
         one_shape: bool,
     ) -> None:
         self.inputs = {name: tensor for name, tensor in inputs.items() if tensor is not None}
-        tokens = self.inputs.get("input_ids", self.inputs.get("inputs_embeds"))
+        tokens = self.inputs["input_ids" if "input_ids" in self.inputs else "inputs_embeds"]
         batch, length = tokens.shape[:2]
         mask = tokens.new_ones(batch, length, dtype=torch.bool) if mask is None else mask.to(tokens.device)
         self.segment_len, self.length = segment_len, length

@@ -29,15 +29,12 @@ def after_first_turn(input_ids: Tensor, arguments: dict[str, Any]) -> dict[str, 
     arguments = _without_cache(arguments)
     mems, mask = caches[0] if caches else arguments.get("mems"), arguments.get("attention_mask")
     # `mems` may also come with only the new tokens, so there the last generated token must be repeated too.
-    is_read = (
-        _read_tokens(mems, input_ids, also_compared=0 if caches else 1)
-        if arguments.get("inputs_embeds") is None
-        else None
-    )
+    has_ids = arguments.get("inputs_embeds") is None
+    is_read = _read_tokens(mems, input_ids, also_compared=0 if caches else 1) if has_ids else None
     if is_read is None and caches:
         raise ValueError(
-            "past_key_values (or cache) must come from an earlier generate, and input_ids must begin with the sequences "
-            "that it returned. To go on from any other memory, pass it as mems, with only the tokens that it lacks."
+            "past_key_values (or cache) must come from an earlier generate, and input_ids must begin with its output. "
+            "To go on from any other memory, pass it as mems, with only the tokens that it lacks."
         )
     if is_read is None:
         return arguments

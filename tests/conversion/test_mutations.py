@@ -1,6 +1,6 @@
 """Each reader that we wrote, on seeded damage: one line that names the file, or the right result.
 
-Where a format has no checksum, damage may leave a valid file. The right result is then that of the format's own library.
+Where a format has no checksum, damage may leave a valid file. The right result is then its own library's.
 """
 
 import io
@@ -55,7 +55,7 @@ def results_despite_damage(path, read, count, span=None, name=None):
 
 
 def copy_of(file, folder):
-    return folder / os.path.basename(shutil.copyfile(REFERENCE / file, folder / os.path.basename(file)))
+    return shutil.copyfile(REFERENCE / file, folder / (REFERENCE / file).name)
 
 
 def contents(tensors):

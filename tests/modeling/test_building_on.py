@@ -52,3 +52,30 @@ def test_the_agent_needs_its_memory(capsys):
     example("memory_agent", run_name="__main__")
     with_memory, without = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert with_memory > 0.95 and without < 0.65
+
+
+@pytest.mark.parametrize(
+    "cls, options", [(xl.TransfoXLModel, {"zero_init_mems": False}), (xl.XLNetModel, {"attn_type": "uni"})]
+)
+def test_a_replay_in_one_call_gives_what_the_agent_saw_step_by_step(cls, options):
+    """The manual's recipe, on episodes that are longer than the memory."""
+    model, mems = tiny(cls, mem_len=4, same_length=False, **options), None
+    for _ in range(4):
+        seen, starts = model.get_input_embeddings()(tokens(3, 7)), torch.rand(3, 7) < 0.15
+        first_mems, acted = mems, []
+        with torch.no_grad():
+            for step in range(7):
+                output = model(inputs_embeds=seen[:, [step]], resets=starts[:, [step]], mems=mems, mem_len=-1)
+                acted.append(output.last_hidden_state)
+                mems = output.mems
+        replayed = model(inputs_embeds=seen, resets=starts, mems=first_mems)
+        close(replayed.last_hidden_state, torch.cat(acted, dim=1))
+        mems = replayed.mems
+
+
+@pytest.mark.slow
+def test_the_recommender_needs_its_memory(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["next_item", "--output-dir", str(tmp_path), "--use-cpu"])
+    example("next_item")
+    with_memory, without = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
+    assert with_memory > 0.85 and without < 0.7

@@ -85,7 +85,7 @@ def test_a_model_without_memory_sees_one_segment():
     output = generate(model, **padded(rows, "left"), eos_token_id=None, max_new_tokens=7)
     for index, row in enumerate(rows):
         text = output.sequences[index, 20 - len(row) :]
-        for step in (0, 2, 6):
+        for step in range(7):
             close(output.logits[step][index], model(text[None, : len(row) + step][:, -6:]).logits[0, -1])
 
 
@@ -132,8 +132,8 @@ def test_turns_go_on_from_copies_rows_and_new_tokens_alone(causal):
 def test_a_cache_of_another_text_is_refused(causal):
     first = generate(causal, tokens(1, 5))
     for ids, options, message in (
-        (tokens(1, 12), {}, "must begin with the sequences"),
-        (first.sequences[:, -1:], {}, "must begin with the sequences"),
+        (tokens(1, 12), {}, "must begin with its output"),
+        (first.sequences[:, -1:], {}, "must begin with its output"),
         (first.sequences[:, :-1], {}, "at least one token"),
         (first.sequences, {"mems": first.mems}, "only one of"),
     ):

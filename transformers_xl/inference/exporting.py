@@ -105,7 +105,7 @@ def trace(model: PreTrainedModel, names: Sequence[str], mem_len: int) -> Exporte
     if is_int8(model.config):
         raise RuntimeError("An int8 model cannot be exported. Export the float model instead.")
     layouts, example = _input_layouts(model, mem_len), {}
-    free_axes = torch.export.ShapesCollection()
+    free_axes: Any = torch.export.ShapesCollection()
     for name in [*names, *["mems", "mems_mask"] * bool(mem_len)]:
         dtype, axes = layouts[name]
         shape = [FREE_SIZES[axis] if isinstance(axis, str) else axis for axis in axes]

@@ -15,7 +15,7 @@ MAX_BLANKS, MAX_TOKENS, MAX_BEAMS = 256, 4096, 1024
 BATCH_SIZE = 20
 """The default number of beams, so that a text of the usual length takes one call for each blank."""
 _IN_WORD = r"[^\W\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff]"
-"""An underscore beside one of these is part of a name. Thai, Lao, Burmese, Khmer, Japanese and Chinese use no spaces."""
+"""An underscore beside one of these is part of a name. Scripts without spaces, such as Thai, are left out."""
 _BLANK = rf"(?<!{_IN_WORD})_+(?!{_IN_WORD})"
 
 

@@ -101,7 +101,7 @@ def score(
     check_unknown_share(sum(unknown) / max(1, sum(lengths)), "these texts")
     if max(map(max, filter(None, rows)), default=0) >= model.config.vocab_size:
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model only {model.config.vocab_size}.")
-    start = _start_token(model, tokenizer)
+    start = start_token(model, tokenizer)
     scores: dict[int, TextScore] = {}
     was_training = model.training
     try:
@@ -128,12 +128,12 @@ def _is_xlnet(model: PreTrainedModel) -> bool:
 def check_context(model: PreTrainedModel, tokens: int) -> None:
     if _is_xlnet(model) and model.config.mem_len is None and tokens > MAX_UNBOUNDED_CONTEXT:
         raise ValueError(
-            f"The text has {tokens:,} tokens, and the limit is {MAX_UNBOUNDED_CONTEXT:,} for a model whose memory keeps "
-            "everything. Set mem_len in its config, or use `evaluate --file`."
+            f"The text has {tokens:,} tokens, and the limit is {MAX_UNBOUNDED_CONTEXT:,} for a model whose memory "
+            "keeps everything. Set mem_len in its config, or use `evaluate --file`."
         )
 
 
-def _start_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
+def start_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
     if _is_xlnet(model):
         return 0  # Never read.
     line_end = tokenizer.encode_lines([""])[0] if hasattr(tokenizer, "encode_lines") else []

@@ -66,10 +66,8 @@ class FeatureExtractionPipeline(feature_extraction.FeatureExtractionPipeline):
         if not _is_ours(self.model):
             return super()._forward(model_inputs)
         model: Any = our_model_in(self.model)
-        is_token, is_causal_body = (
-            model_inputs["attention_mask"] != 0,
-            model is model.base_model and model.config.attn_type != "bi",
-        )
+        is_token = model_inputs["attention_mask"] != 0
+        is_causal_body = model is model.base_model and model.config.attn_type != "bi"
         options = {"use_cache": False} | (evaluation_lengths(model.config) if is_causal_body else {})
         if (segment_len := options.pop("segment_len", None)) is None:
             return {"features": self.model(**model_inputs, **options)[0], "real": is_token}

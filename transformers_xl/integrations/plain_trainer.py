@@ -9,6 +9,7 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
+from ..language.permutation import PermutationCollator
 from ..modeling.memory import Memory
 from ..modeling.privacy import open_repository
 from ..modeling.transfo_xl.heads import TransfoXLLMHeadModel
@@ -28,6 +29,8 @@ def check_every_trainer() -> None:
     _after(Trainer, "_set_signature_columns_if_needed", _keep_shift_labels)
     _after(Trainer, "_load_from_checkpoint", _pool_as_the_checkpoint_did)
     Trainer.prediction_step = _with_plain_mems(Trainer.prediction_step)  # type: ignore[method-assign]
+    for name in ("get_eval_dataloader", "get_test_dataloader"):
+        setattr(Trainer, name, _with_repeated_draws(getattr(Trainer, name)))
 
 
 def _after(trainer_class: type, name: str, check: Callable[[Any, Any, dict[str, Any]], None]) -> None:
@@ -93,3 +96,20 @@ def _with_plain_mems(prediction_step: Any) -> Any:
         return loss, outputs, labels
 
     return step
+
+
+def _with_repeated_draws(get_dataloader: Any) -> Any:
+    """Trainer has one collator for all data. Scores on other targets each time could not be compared."""
+
+    @wraps(get_dataloader)
+    def get(trainer: Any, *args: object, **kwargs: object) -> Any:
+        collator = trainer.data_collator
+        if not isinstance(collator, PermutationCollator):
+            return get_dataloader(trainer, *args, **kwargs)
+        trainer.data_collator = collator.for_evaluation()
+        try:
+            return get_dataloader(trainer, *args, **kwargs)
+        finally:
+            trainer.data_collator = collator
+
+    return get

@@ -95,7 +95,7 @@ class Corpus:
         Args:
             path: A file, a folder, a pattern such as `src/**/*.py`, or a list of them.
             tokenizer: Any Hugging Face tokenizer. Token ids need none.
-            text_column: The column or field of a table that holds the text or the ids. By default `text`, or `input_ids`.
+            text_column: A table's column or field with the text or the ids. By default `text`, or `input_ids`.
             encoding: The text files' encoding, such as cp1252. By default UTF-8.
             dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
             spelled_out: The text is written as the authors' scripts prepare enwik8 or text8.

@@ -32,7 +32,7 @@ class IdColumn:
     column: str
 
     def holds_ids(self) -> bool:
-        """Whether the first cells are lists. A cell such as `4 8 15` is text, unless the column's name ends in `ids`."""
+        """Whether the first cells are lists. A cell such as `4 8 15` is text, unless its column's name ends in ids."""
         try:
             cells = [(name, cell) for _, name, cell in islice(self._cells(), SAMPLE_ROWS) if not _is_blank(cell)]
         except ValueError:  # Whatever it holds, reading it as text names the cause, with advice for text.

@@ -189,5 +189,5 @@ class PermutationCollator:
         if "XLNet" in type(self.tokenizer).__name__ or is_common("▁") or is_common("Ġ"):
             firsts = "ĠĊ<" if is_common("Ġ") else "▁<"
             return np.array([piece[0] in firsts or piece in WORD_PUNCTUATION for piece in pieces])
-        continues = np.array([piece.startswith("##") for piece in pieces])
-        return ~(continues & is_common("##"))
+        marks_continuations = is_common("##")
+        return np.array([not (marks_continuations and piece.startswith("##")) for piece in pieces])

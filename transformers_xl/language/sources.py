@@ -181,11 +181,8 @@ class Source:
                 digest.update(hashlib.file_digest(content, "sha256").digest())
             digest.update(repr((file.format, file.encoding, file.dialect)).encode())
         if self.dataset is not None:
-            rows = (
-                (ids.tobytes() for ids in self.id_rows()) if self.holds_ids else map(str.encode, self._dataset_rows())
-            )
-            for row in rows:
-                digest.update(hashlib.sha256(row).digest())
+            for row in self.id_rows() if self.holds_ids else self._dataset_rows():
+                digest.update(hashlib.sha256(row.encode() if isinstance(row, str) else row.tobytes()).digest())
         return digest.hexdigest()
 
     def verbatim(self) -> Iterator[Iterable[str]]:

@@ -92,7 +92,8 @@ class NextTokenObjective(Objective):
         stop = min(first + self.tgt_len + 1, row_len)
         spans = [slice(row * row_len + first, row * row_len + stop) for row in place.rows]
         window = np.stack([corpus[span] for span in spans])
-        inputs = left_to_right_inputs(self.model_type, torch.from_numpy(window)) | {"mem_len": self.mem_len}
+        inputs = left_to_right_inputs(self.model_type, torch.from_numpy(window))
+        inputs["mem_len"] = self.mem_len
         if self.reset_documents:
             starts = np.stack([corpus.starts_document(span) for span in spans])
             inputs["resets"] = torch.from_numpy(starts[:, :-1].copy())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..inference.scoring import SEGMENT_LEN, score
+from ..inference.scoring import score
 from ..tasks.formats.base import TaskFormat
 from ..tasks.runner import predict_examples
 
@@ -72,13 +72,14 @@ def _numbers(prediction: Mapping[str, Any]) -> Any:
 
 @torch.no_grad()
 def language_comparisons(model: Any, tokenizer: Any, predictor: Any) -> Comparisons:
-    """The scores of a text of two segments, and the steps of generation."""
-    text = sample_text(tokenizer, SEGMENT_LEN + SHORT)
+    """The scores of a text of several segments, and the steps of generation."""
+    text = sample_text(tokenizer, 2 * predictor.settings["segment_len"] + SHORT)
     yield score(model, tokenizer, text)[0].token_log_probs, predictor.score(text)["token_log_probs"]
 
     ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     mems = outputs = None
-    for new in (ids[:SHORT], ids[SHORT : SHORT + 1], ids[SHORT + 1 : SHORT + 2]):
+    prompt_len = min((predictor.settings["prompt_segment_len"] or 0) + SHORT, len(ids) - 2)
+    for new in (ids[:prompt_len], [ids[prompt_len]], [ids[prompt_len + 1]]):
         expected = model(**model.prepare_inputs_for_generation(torch.tensor([new]), mems))
         mems, outputs = expected.mems, predictor.step(new, outputs)
         yield expected.logits[0, -1], outputs["logits"][-1]

@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM
 from ..hub.cards import CARD, FAMILIES
 from ..hub.model_files import WEIGHTS
 from ..inference.exporting import trace, write_onnx
-from ..inference.scoring import SEGMENT_LEN, _start_token
+from ..inference.scoring import SEGMENT_LEN, start_token
 from ..integrations.int8_format import is_int8
+from ..modeling.heads.segments import evaluation_lengths
 from ..runs.loading import check_vocabulary, load_config, load_tokenizer, load_trained
 from ..runs.supported import refuse_unused
 from ..saving import commit, files_in, locked, staging_in
@@ -111,13 +112,18 @@ def _language_plan(name: str | Path, config: Any) -> Plan:
     if is_xlnet:  # Only its query stream predicts. The two settings are for pretraining.
         inputs += ["perm_mask", "target_positions"]
         model.config.bi_data, model.config.reuse_len = False, None
+    lengths = evaluation_lengths(config)
+    segment_len = lengths.pop("segment_len", None)
+    model.config.update(lengths)  # The graph has no inputs for them.
+    mem_len = model.config.mem_len
     settings = {
-        "start_token": None if is_xlnet else _start_token(model, tokenizer),
-        "segment_len": SEGMENT_LEN,
-        "scores_with_memory": config.mem_len != 0,
+        "start_token": None if is_xlnet else start_token(model, tokenizer),
+        "segment_len": segment_len or SEGMENT_LEN,
+        "prompt_segment_len": segment_len,
+        "has_memory": mem_len != 0,
     }
     compare = partial(language_comparisons, model, tokenizer)
-    return Plan(model, tokenizer, "language", inputs, config.mem_len or -1, settings, compare)
+    return Plan(model, tokenizer, "language", inputs, mem_len or -1, settings, compare)
 
 
 def _task_plan(name: str | Path, config: Any, task: str | None, options: dict[str, Any]) -> Plan:

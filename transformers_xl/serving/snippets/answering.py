@@ -27,7 +27,8 @@ class Predictor(ExportedModel):
             elif spans:
                 doubts.append(float(log_probs(window, outputs)[:, window["cls_index"]].sum() - max(spans)[0]))
         doubt, threshold = min(doubts, default=0.0), self.settings["threshold"]
-        log_prob, start, end = max(found, default=(0.0, 0, 0))
+        best: Any = max(found, default=(0.0, 0, 0))
+        log_prob, start, end = best
         if threshold is not None and doubt > threshold:
             log_prob, start, end = -np.logaddexp(0, -doubt), 0, 0
         answer, start = context[start:end].strip(), end - len(context[start:end].lstrip())

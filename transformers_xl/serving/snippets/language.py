@@ -26,10 +26,15 @@ class Predictor(ExportedModel):
         return {"text": prompt + whole[len(before) :], "continuation": whole[len(before) :], "ids": ids[prompt_len:]}
 
     def step(self, ids: list[int], previous: Arrays | None) -> Arrays:
-        """Read more tokens. The last row of `logits` predicts the next one."""
-        all_visible = np.zeros((len(ids), len(ids)), bool)
-        inputs = {"input_ids": np.array(ids, np.int64), "target_positions": np.array([len(ids)], np.int64)}
-        return self.run(inputs | {"perm_mask": all_visible}, previous)
+        """Read more tokens, in the segments that the model knows. The last row of `logits` predicts the next one."""
+        size, outputs = self.settings["prompt_segment_len"], previous
+        if size and not self.settings["has_memory"]:  # Such a model has never seen more than one segment.
+            ids, kept = ids[-size:], slice(-max(size - 1, 1), None)
+            outputs = previous and {name: previous[name][:, kept] for name in ("new_mems", "new_mems_mask")}
+        for segment in np.split(np.array(ids, np.int64), range(size, len(ids), size) if size else []):
+            inputs = {"input_ids": segment, "target_positions": np.array([len(segment)], np.int64)}
+            outputs = self.run(inputs | {"perm_mask": np.zeros((len(segment), len(segment)), bool)}, outputs)
+        return outputs or {}
 
     def score(self, text: str) -> dict[str, Any]:
         """The log-probability of a text of any length, read from left to right."""
@@ -42,6 +47,6 @@ class Predictor(ExportedModel):
             segment = read[start : start + step]
             places = np.arange(len(segment), dtype=np.int64)
             inputs = {"input_ids": segment, "target_positions": places, "perm_mask": places[:, None] <= places}
-            outputs = self.run(inputs, outputs if self.settings["scores_with_memory"] else None)
+            outputs = self.run(inputs, outputs if self.settings["has_memory"] else None)
             log_probs += log_softmax(outputs["logits"])[places, ids[start : start + step]].tolist()
         return {"log_prob": sum(log_probs), "tokens": len(ids), "token_log_probs": log_probs}

@@ -72,7 +72,7 @@ class TaskFormat:
         options, words = example.get("options", ()), example.get("words", ())
         characters = sum(map(len, texts)) * max(len(options), 1) + sum(map(len, [*options, *words])) + len(words)
         tokens = characters // CHARACTERS_PER_TOKEN if self.task.kind == "tagging" else 1
-        return characters + tokens * self.model.config.num_labels // CHARACTERS_PER_TOKEN
+        return characters + tokens * int(self.model.config.num_labels) // CHARACTERS_PER_TOKEN
 
     def collate(self, features: Sequence[Feature]) -> dict[str, Tensor]:
         """Pad to the longest, on the right, so that positions need no shift. Only what the model names is passed."""
