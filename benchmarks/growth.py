@@ -119,7 +119,9 @@ def save_models(vocabulary: str) -> None:
         tokenizer.save_pretrained(name)
     of_words = xl.TransfoXLTokenizer.from_text(WORDS)
     lengths = {"tgt_len": 128, "mem_len": 256, "d_embed": 64, "d_head": 32}
-    xl.TransfoXLLMHeadModel(xl.TransfoXLConfig(vocab_size=len(of_words), **SIZES, **lengths)).save_pretrained("transfo-xl")
+    xl.TransfoXLLMHeadModel(xl.TransfoXLConfig(vocab_size=len(of_words), **SIZES, **lengths)).save_pretrained(
+        "transfo-xl"
+    )
     of_words.save_pretrained("transfo-xl")
 
 

@@ -38,7 +38,9 @@ def read_word_list(path: Path) -> list[str]:
         raise ConversionError(
             f"{path.name} is a table. Each line must begin with the bare symbol, in the order of ids."
         )
-    if {row[-1] for row in rows if len(row) == 2} == set(map(str, range(len(rows)))):
+    numbers = [int(row[1]) for row in rows if len(row) == 2 and row[1].isdecimal()]
+    are_ids = sorted(numbers) in (list(range(len(rows))), list(range(1, len(rows) + 1)))
+    if are_ids and numbers != sorted(numbers, reverse=True):  # Falling numbers are counts.
         rows.sort(key=lambda row: int(row[1]))
     return list(dict.fromkeys(row[0] for row in rows))  # The authors' code skips a repeated symbol too.
 

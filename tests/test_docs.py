@@ -83,6 +83,7 @@ def test_the_squad_example(workplace, monkeypatch, capsys):
     assert "'f1'" in example("squad.py", monkeypatch, capsys)
 
 
+@pytest.mark.slow
 def test_the_memory_examples(workplace, monkeypatch, capsys):
     assert "eval_perplexity" in example(
         "memory_trainer.py", monkeypatch, capsys, "--train-file", "train.txt", "--validation-file", "valid.txt"

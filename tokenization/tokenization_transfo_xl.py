@@ -426,7 +426,8 @@ class TransfoXLTokenizer(RecurrentTokenizer):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Load as usual. Files without `encode_newlines` and `separate_pairs` get what suits the model beside them.
 
-        A classifier keeps the encoding that it was trained with. A language model was trained on line ends.
+        A classifier keeps the encoding that it was trained with, and transformers 4's pickle the one that it had there.
+        Any other language model gets the line ends that it was trained on.
 
         Args:
             pretrained_model_name_or_path: A folder or Hub id.
@@ -443,8 +444,8 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         kwargs["pretrained_vocab_file"] = pickles[0] if pickles and kwargs.get("tokenizer_file") is None else None
         config: Any = kwargs.pop("model_config", {})
         is_language_model = "LMHead" in str(config.get("architectures")) and not config.get("finetuning")
-        is_original = bool(kwargs["pretrained_vocab_file"]) and (is_language_model or not config)
-        kwargs = {"encode_newlines": is_language_model or is_original, "separate_pairs": is_original} | kwargs
+        has_line_ends = is_language_model and not kwargs["pretrained_vocab_file"]
+        kwargs = {"encode_newlines": has_line_ends, "separate_pairs": False} | kwargs
         return {name: value for name, value in kwargs.items() if name not in VERSION_4_OPTIONS}
 
     @classmethod

@@ -27,7 +27,8 @@ def with_fast_ops(module: AnyModule, inputs: Tensor) -> AnyModule:
 
 
 def _stand_in(module: Any) -> Any:
-    if module is None or not is_bare(module):
+    # PEFT's wrapper of a parameter swaps that parameter during the call, which a stand-in would miss.
+    if module is None or not is_bare(module) or "parameter_name" in vars(module):
         return module
     classes: dict[type, type] = {nn.Linear: FastLinear, nn.Dropout: FastDropout}
     copy: Any = object.__new__(classes.get(type(module), type(module)))
@@ -41,7 +42,7 @@ def _stand_in(module: Any) -> Any:
             and is_bare(children[first])
             and is_bare(children[second])
         ):
-            children[second] = partial(_activate, children[second])
+            children[second] = _InPlace(children[second])
     if USES_ONEDNN and "seg_embed" in module._parameters:  # XLNet's attention also accepts callable projections.
         for name in module._parameters.keys() & "qkvro":
             matrix = module._parameters[name].flatten(1)
@@ -49,6 +50,11 @@ def _stand_in(module: Any) -> Any:
     return copy
 
 
-def _activate(activation: nn.Module, inputs: Tensor) -> Any:
-    outputs = Extensions.activate_in_place(activation, inputs)
-    return activation(inputs) if outputs is None else outputs
+class _InPlace(nn.Module):
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, inputs: Tensor) -> Any:
+        outputs = Extensions.activate_in_place(self.activation, inputs)
+        return self.activation(inputs) if outputs is None else outputs

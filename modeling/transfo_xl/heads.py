@@ -128,7 +128,7 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         targets = None
         if given is not None:
             check_shape(name, given, *check_tokens(input_ids, inputs_embeds, self.config))
-            targets = HostCopy(_next_tokens(given, shift_labels is not None, attention_mask, resets))
+            targets = HostCopy(next_tokens(given, shift_labels is not None, attention_mask, resets))
         base = _read_rows(self, inputs, attention_mask, resets, options, segment_len)
         hidden, size = base.last_hidden_state, self.config.vocab_size
         if targets is not None:
@@ -169,7 +169,7 @@ def _read_rows(
     return read_in_segments(model.transformer, segment_len, by_token, mask, mems, options | each, is_tracing())
 
 
-def _next_tokens(labels: Tensor, are_shifted: bool, attention_mask: Tensor | None, resets: Tensor | None) -> Tensor:
+def next_tokens(labels: Tensor, are_shifted: bool, attention_mask: Tensor | None, resets: Tensor | None) -> Tensor:
     """[B, T] what each position predicts. Padding neither predicts nor is predicted."""
     is_token = padding_mask(attention_mask, None, *labels.shape)
     if not are_shifted:

@@ -164,7 +164,7 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel, stock.XLNetForQuestionAnsw
             else candidates & (check_shape("p_mask", p_mask, batch, length) == 0).to(is_token)
         )
         cls_index = last_token(is_token) if cls_index is None else one_per_row(cls_index)
-        cls_index = cls_index.to(hidden.device) % length
+        cls_index = torch.where(cls_index < 0, cls_index + length, cls_index).to(hidden.device)
 
         start_logits = _restrict(self.start_logits(hidden), allowed)
         expected_start = torch.einsum("bt,btc->bc", start_logits.softmax(dim=-1).to(hidden), hidden)

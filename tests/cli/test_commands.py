@@ -139,6 +139,7 @@ def test_int8_changes_the_scores_a_little(tmp_path, capsys):
     assert len(run_cli(capsys, "fill", *model, "--text", "the _ sold", "--top-k", 2, "--int8")["fillings"]) == 2
 
 
+@pytest.mark.slow
 def test_the_demo_prints_only_its_own_lines(monkeypatch, capsys, caplog):
     monkeypatch.setattr(demo, "LANGUAGE_MODEL_STEPS", 100)
     assert main(["demo", "--json"]) == 0

@@ -28,7 +28,8 @@ def zipped(folder, separator="/"):
 def project(tmp_path):
     """The released model, and a fine-tuning run that has none of its side files."""
     shutil.copytree(REFERENCE / "xlnet-tf-pretrain", tmp_path / "work/xlnet_cased")
-    shutil.copy(REFERENCE / "spiece.model", tmp_path / "work/xlnet_cased")
+    for side_file in ("spiece.model", "xlnet-tf-classifier/xlnet_config.json"):
+        shutil.copy(REFERENCE / side_file, tmp_path / "work/xlnet_cased")
     shutil.copytree(
         REFERENCE / "xlnet-tf-classifier", tmp_path / "work/exp/mnli", ignore=shutil.ignore_patterns("*.json")
     )
@@ -127,11 +128,12 @@ def test_what_the_pieces_leave_open_is_asked_for(respell, without, flag, options
         "\n".join(WORDS),
         "\ufeff" + "\r\n".join(WORDS) + "\r\n\r\n",
         "".join(f"{word} {900 - index}\n" for index, word in enumerate(WORDS)),
+        "".join(f"{word} {len(WORDS) - index}\n" for index, word in enumerate(WORDS)),
         "".join(f"{word}\t-{index}.5\n" for index, word in enumerate(WORDS)),
         "".join(sorted(f"{word} {index}\n" for index, word in enumerate(WORDS))),
         "".join(sorted(f"{word}\t{index + 1}\n" for index, word in enumerate(WORDS))),
     ],
-    ids=["bare", "windows", "counts", "scores", "ids", "ids from 1"],
+    ids=["bare", "windows", "counts", "counts down to 1", "scores", "ids", "ids from 1"],
 )
 def test_a_list_of_words_as_people_save_it(content, tmp_path):
     (tmp_path / "words.txt").write_bytes(content.encode())

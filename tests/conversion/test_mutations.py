@@ -162,7 +162,7 @@ def test_sentence_piece_models(part, tmp_path):
 @pytest.mark.parametrize("has_checksum", [True, False], ids=["today", "earlier releases"])
 def test_saved_mems(has_checksum, tmp_path):
     path, mask = tmp_path / "mems.safetensors", torch.tensor([[False, True, True], [True, True, True]])
-    mems = xl.Memory(list(torch.randn(3, 3, 2, 2)), attention_mask=mask)
+    mems = xl.Memory(list(torch.randn(3, 3, 2, 2) * mask.T[..., None]), attention_mask=mask)
     mems.save(path)
     if not has_checksum:  # Then only the header can be checked.
         save_file(

@@ -77,6 +77,7 @@ torch.save(results, "logits.pt")
 """
 
 
+@pytest.mark.slow
 def test_push_then_load_without_the_package(tmp_path):
     (tmp_path / "text.txt").write_text(story(200))
     (tmp_path / "valid.txt").write_text(story(200, seed=1))

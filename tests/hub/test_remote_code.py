@@ -26,7 +26,7 @@ def imported(file, monkeypatch):
     return sys.modules[spec.name]
 
 
-def test_the_saved_code_computes_the_same_and_saves_itself(tmp_path, monkeypatch):
+def test_the_saved_code_computes_the_same_and_saves_itself(tmp_path, monkeypatch, without_kernels):
     model, ids, first, second = tiny(xl.TransfoXLLMHeadModel), tokens(2, 6), tmp_path / "first", tmp_path / "second"
     model.save_pretrained(first)
     code = imported(first / "modeling_transfo_xl.py", monkeypatch)

@@ -17,6 +17,7 @@ MODELS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls, options", MODELS)
 @torch.no_grad()
 def test_exported_programs_and_onnx_equal_the_model(cls, options, tmp_path):
@@ -47,6 +48,7 @@ def test_exported_programs_and_onnx_equal_the_model(cls, options, tmp_path):
             mems, state = expected.mems, {key: actual[f"new_{key}"] for key in state}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", HEADS)
 def test_every_head_compiles_to_one_graph(cls):
     torch.compiler.reset()
@@ -59,6 +61,7 @@ def test_every_head_compiles_to_one_graph(cls):
         mems = actual.mems
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls, backend", [(xl.TransfoXLModel, "eager"), (xl.XLNetModel, "inductor")])
 @torch.no_grad()
 def test_one_compilation_serves_all_sizes(cls, backend):
@@ -103,6 +106,7 @@ def test_torchscript_carries_the_memory_as_one_tensor(cls):
         close(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [xl.TransfoXLLMHeadModel, xl.XLNetForSequenceClassification])
 def test_compiled_training_with_mems_gets_whole_graphs_and_few_of_them(cls):
     torch.compiler.reset()

@@ -29,6 +29,7 @@ OVERRIDES = {
     "MemoryTrainer": "_get_num_items_in_batch _save_rng_state",
     "TaskTrainer": "_get_train_sampler",
     "RegressionTrainer": "_save _load_from_checkpoint _load_best_model",
+    "Int8Quantizer": "_process_model_before_weight_loading _process_model_after_weight_loading",
     "Int8Linear": "_apply _load_from_state_dict",
     "QuestionAnsweringPipeline": "_sanitize_parameters _forward",
     "FillMaskPipeline": "_forward",
@@ -67,6 +68,7 @@ def test_the_overrides_are_exactly_the_listed_ones():
     [
         (Trainer, "_set_signature_columns_if_needed"),
         (Trainer, "_load_from_checkpoint"),
+        (Trainer, "_get_num_items_in_batch"),
         (modeling_utils, "get_model_conversion_mapping"),
         (core_model_loading, "revert_weight_conversion"),
     ],

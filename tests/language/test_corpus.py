@@ -86,7 +86,7 @@ def test_a_corpus_is_tokenized_once_and_again_after_an_edit(text, monkeypatch):
     tokenizer = xl.TransfoXLTokenizer.from_text(story(50).splitlines())
     length = len(xl.Corpus.from_file(text, tokenizer))
     with monkeypatch.context() as patch:
-        patch.setattr(corpus_module, "encoded", None)
+        patch.setattr(corpus_module, "_write", None)
         assert len(xl.Corpus.from_file(text, tokenizer)) == length
     text.write_text(text.read_text() + "coal\n")
     assert len(xl.Corpus.from_file(text, tokenizer)) == length + 2

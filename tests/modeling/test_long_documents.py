@@ -6,7 +6,7 @@ import torch
 from helpers import close, padded, story, tiny, tokens
 
 import transformers_xl as xl
-from transformers_xl.tokenization.tokenization_xlnet import CONTROL_SYMBOLS
+from transformers_xl.tokenization.sentence_piece import CONTROL_SYMBOLS
 
 CLASSIFIERS = [xl.XLNetForSequenceClassification, xl.TransfoXLForSequenceClassification]
 

@@ -151,6 +151,7 @@ def test_the_plain_trainer_takes_the_steps_of_a_loop(name, tmp_path):
     assert trainer.evaluate(data)["eval_loss"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["transfo-xl-empty", "xlnet-tags"])
 def test_a_compiled_model_needs_few_graphs_for_any_lengths(name):
     torch.compiler.reset()

@@ -16,16 +16,19 @@ SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 """For one program, by compute capability, from the CUDA programming guide."""
 
 
+@pytest.mark.slow
 def test_in_the_interpreter():
     checks = ROOT / "tests/modeling/triton_checks.py"
     assert "21 passed" in python("-m", "pytest", "-q", checks, TRITON_INTERPRET=1).stdout
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_rehearses(tmp_path):
     python(ROOT / "benchmarks/gpu.py", "--rehearse", "--output", tmp_path / "results")
     assert len((tmp_path / "results").read_text().splitlines()) == 9
 
 
+@pytest.mark.slow
 def test_the_gpu_checks_rehearse():
     checks = ROOT / "tests/modeling/test_on_gpu.py"
     assert "16 passed" in python("-m", "pytest", "-q", "-m", "gpu", checks, TRANSFORMERS_XL_REHEARSE=1).stdout
@@ -47,6 +50,7 @@ def launches_on(capability, model, monkeypatch):
     return launches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "capability, dtype, d_head",
     [(80, torch.bfloat16, 64), (89, torch.float32, 64), (89, torch.bfloat16, 128), (90, torch.bfloat16, 64)],
@@ -105,7 +109,7 @@ def test_a_card_that_holds_no_tile_gets_the_blocked_core(monkeypatch):
         ({"starts": False}, 0),
     ],
 )
-def test_the_default_takes_the_kernel_only_where_it_wins(change, launches, monkeypatch):
+def test_the_default_takes_the_kernel_only_where_it_wins(change, launches, monkeypatch, without_kernels):
     case = {"length": fused.WINNING_QUERIES, "dtype": torch.bfloat16, "d_head": 64, "hopper": True} | change
     started = []
     monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -118,6 +122,7 @@ def test_the_default_takes_the_kernel_only_where_it_wins(change, launches, monke
     assert len(started) == launches
 
 
+@pytest.mark.slow
 def test_triton_starts_only_beside_a_gpu():
     answer = python("-c", f"import {fused.__name__} as fused; print(fused._triton_starts())").stdout
     assert answer.strip() == str(torch.cuda.is_available())

@@ -39,6 +39,7 @@ def assert_like_one_process(*folders):
             assert all(saved[name] == expected[name] for name in saved if name.endswith(".py") or name == "config.json")
 
 
+@pytest.mark.slow
 def test_two_nodes_that_share_no_disk_give_the_results_of_one_process(tmp_path):
     nodes, port = [tmp_path / "first", tmp_path / "second"], free_port()
 
@@ -57,6 +58,7 @@ def test_two_nodes_that_share_no_disk_give_the_results_of_one_process(tmp_path):
         assert logged(f"{job}-moved") == pytest.approx(logged(f"{job}-alone"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sharded_run_resumes_and_ends_as_an_ordinary_folder(tmp_path):
     launcher = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "examples/fsdp.yaml"]
     python(*launcher, "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}", LAUNCHED)
@@ -79,6 +81,7 @@ def test_a_run_under_deepspeed_resumes_and_ends_as_an_ordinary_folder(stage, tmp
     close(weights("adapted"), weights("adapted-alone"), 1e-2)
 
 
+@pytest.mark.slow
 def test_two_processes_with_accumulation_give_the_results_of_one(tmp_path):
     (tmp_path / "text.txt").write_text(story(120))
     rows = [f"{line},{'coal' in line}\n" for line in story(41).splitlines() if line]
@@ -92,6 +95,7 @@ def test_two_processes_with_accumulation_give_the_results_of_one(tmp_path):
         assert two[name] == pytest.approx(expected, abs=1e-4), name
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(capsys):
     line = "train --preset transfo-xl-tiny --train-file text.txt --tgt-len 8 --config-overrides d_model=32,d_inner=32"
     words = [*line.split(), "--max-steps=40", "--save-steps=10", "--per-device-train-batch-size=2", "--output-dir"]

@@ -122,6 +122,7 @@ def recovered(folder, models):
     return models.index(model_in(folder))
 
 
+@pytest.mark.slow
 def test_a_failure_at_any_write_rename_or_delete_loses_nothing(tmp_path, disk):
     out, draw = tmp_path / "out", random.Random(0)
     run("train", "old", max_steps=1, tokenizer="char", config_overrides=SMALL | {"d_model": 8})

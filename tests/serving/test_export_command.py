@@ -68,7 +68,8 @@ PAIRS = [{"text": text, "text_pair": pair} for text in TEXTS[2:] for pair in (TE
 QUESTIONS = [{"question": question, "context": text} for text in TEXTS for question in (" who sold it ", TEXTS[-2])]
 CHOICES = [{"text": text, "question": q, "options": ["coal", "a book"]} for text in TEXTS for q in ("a _ b", "he saw")]
 TASKS = {  # The training rows, and the inputs to predict for.
-    "classification": ([{"text": line, "label": f"'{len(line) % 3}`"} for line in LINES], SINGLE + PAIRS),
+    "classification": ([{"text": line, "label": f"'{len(line) % 3}`"} for line in LINES], SINGLE),
+    "pairs": ([{"text": line, "text_pair": line[4:], "label": len(line) % 3} for line in LINES], PAIRS),
     "multi-label": ([{"text": line, "labels": line.split()[1:3]} for line in LINES], SINGLE),
     "regression": ([{"text": line, "label": 1900.0 + len(line)} for line in LINES], SINGLE),
     "token-classification": (list(map(tagged, LINES)), [*SINGLE, {"text": "a " + "wheel" * 40 + " \u200b b"}]),
@@ -79,18 +80,20 @@ TASKS = {  # The training rows, and the inputs to predict for.
 XLNET, TRANSFO_XL, LONG = xl.XLNetLMHeadModel, xl.TransfoXLLMHeadModel, {"long_documents": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cls, task, options",
     [
         (XLNET, "classification", {}),
-        (XLNET, "classification", LONG),
+        (XLNET, "pairs", {}),
+        (XLNET, "pairs", LONG),
         (XLNET, "multi-label", LONG),
         (XLNET, "regression", {"lora": True}),
         (XLNET, "token-classification", {}),
         (XLNET, "squad_v2", {"qa_head": "beam"}),
         (XLNET, "squad", {"qa_head": "simple", "doc_stride": 3}),
         (XLNET, "multiple-choice", {}),
-        (TRANSFO_XL, "classification", {}),
+        (TRANSFO_XL, "pairs", {}),
         (TRANSFO_XL, "regression", LONG),
         (TRANSFO_XL, "token-classification", {}),
     ],
@@ -98,6 +101,8 @@ XLNET, TRANSFO_XL, LONG = xl.XLNetLMHeadModel, xl.TransfoXLLMHeadModel, {"long_d
 def test_the_snippet_gives_the_answers_of_predict(cls, task, options, tmp_path, capsys):
     (rows, inputs), tuned, folder = TASKS[task], tmp_path / "tuned", tmp_path / "served"
     base, train_file = saved_with_tokenizer(cls, tmp_path / "base", n_layer=2), write_rows(tmp_path / "a.jsonl", rows)
+    if task == "pairs":
+        task, options = "classification", options | {"text_pair_column": "text_pair"}
     xl.finetune(model=base, task=task, train_file=train_file, output_dir=tuned, **TRAINING, **options)
     report = run_cli(capsys, "export", "--model", tuned, "--output-dir", folder)
     assert {"model.onnx", "config.json", "tokenizer.json", "README.md"} <= set(report["files"])
@@ -114,6 +119,7 @@ def test_the_snippet_gives_the_answers_of_predict(cls, task, options, tmp_path, 
         assert answer == roughly({name: expected[name] for name in expected.keys() - row.keys() - {"id"}}), row
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command, preset, overrides",
     [

@@ -93,7 +93,9 @@ def test_a_trained_model_points_at_the_word_that_decides(tmp_path):
         words = story(3, number).split()
         words.insert(draw.randrange(len(words)), "fire" if number % 2 else "the")
         rows.append({"text": " ".join(words), "label": number % 2})
-    options = {"config_overrides": {"d_model": 32, "d_inner": 32, "n_layer": 1, "dropout": 0.0}, "learning_rate": 5e-3}
+    # Without a memory, no later segment can know of the word.
+    sizes = {"d_model": 32, "d_inner": 32, "n_layer": 1, "dropout": 0.0, "mem_len": 0}
+    options = {"config_overrides": sizes, "learning_rate": 5e-3}
     options |= {"long_documents": True, "max_length": 8, "num_train_epochs": 8, "save_strategy": "no"}
     xl.finetune(
         task="classification",
@@ -105,5 +107,4 @@ def test_a_trained_model_points_at_the_word_that_decides(tmp_path):
     )
     found = xl.predict(tmp_path, rows[1:60:2])["predictions"]
     hits = [row["label"] == "1" and "fire" in row["evidence"]["text"] for row in found]
-    print(sum(hits), len(hits))
     assert sum(hits) >= 0.8 * len(hits)

@@ -77,7 +77,7 @@ def test_multi_label(tmp_path):
             validation_file=copy_of(file),
             max_steps=steps,
             class_weights=True,
-            learning_rate=5e-3,
+            config_overrides=SMALL | {"initializer_range": 0.1},
         )
         rows = xl.predict(tmp_path / name, file, all_scores=True)["predictions"]
         pair = [[[word in row[key] for word in row["scores"]] for row in rows] for key in ("label", "labels")]

@@ -13,9 +13,9 @@ from pyarrow import parquet
 from transformers import AutoModelForTokenClassification, AutoTokenizer, pipeline
 
 import transformers_xl as xl
+from transformers_xl.inference import batching
 from transformers_xl.reading import writing
 from transformers_xl.reading.task_data import TaskData
-from transformers_xl.tasks import prediction
 from transformers_xl.tasks.catalogue import TASKS
 from transformers_xl.tasks.formats.tagging import TaggingFormat
 from transformers_xl.tasks.formats.texts import ClassificationFormat
@@ -38,7 +38,7 @@ def tagger(tmp_path_factory):
 
 
 def test_every_row_comes_back_with_its_columns_in_every_format(classifier, tmp_path, monkeypatch):
-    monkeypatch.setattr(prediction, "PREDICTION_CHUNK", 1)
+    monkeypatch.setattr(batching, "CHUNK_ROWS", 1)
     monkeypatch.setattr(writing, "CHUNK", 1)
     report = xl.predict(classifier, TICKETS, all_scores=True)
     rows = report["predictions"]

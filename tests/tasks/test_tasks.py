@@ -178,6 +178,7 @@ def test_gold_positions_survive_tokenizer_windows_and_decoder(task):
     assert min(scores.values()) >= 98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["beam", "simple"])
 def test_a_small_xlnet_overfits_100_real_questions(head, tmp_path):
     paragraphs = [
@@ -206,11 +207,13 @@ def test_a_small_xlnet_overfits_100_real_questions(head, tmp_path):
     assert report["examples"] == 100 and report["f1"] > 90
 
 
+@pytest.mark.slow
 def test_a_trained_classifier_gives_its_known_accuracy():
     model = hub_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     assert round(100 * xl.evaluate_task(model, "sst2", data_dir=data_dir("sst2"))["accuracy"], 2) == 91.06
 
 
+@pytest.mark.slow
 def test_a_trained_reader_answers_well():
     model = hub_model("distilbert/distilbert-base-cased-distilled-squad")
     assert xl.evaluate_task(model, "squad", data_dir=shared("squad"), max_eval_samples=40)["f1"] > 85

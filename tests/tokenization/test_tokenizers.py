@@ -136,7 +136,7 @@ def test_counting_words_takes_no_memory_for_the_text(ending, split):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 * len(line) and tokenizer.corpus_split == split
-    assert tokenizer.idx2sym == ["<eos>", "<unk>", "the", "miller", "sold", "flour", ","]
+    assert tokenizer.idx2sym == ["<eos>", "<unk>", "the", "miller", "sold", "flour", ",", "<pad>"]
 
 
 def test_words_that_were_read_as_latin_1_are_mended_with_their_ids(tmp_path):

@@ -9,10 +9,13 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
+from torch.nn import functional as F
+
 from ..language.permutation import PermutationCollator
+from ..modeling.checks import IGNORE_INDEX
 from ..modeling.memory import Memory
 from ..modeling.privacy import open_repository
-from ..modeling.transfo_xl.heads import TransfoXLLMHeadModel
+from ..modeling.transfo_xl.heads import TransfoXLLMHeadModel, next_tokens
 from ..modeling.xlnet.config import XLNetConfig
 from ..modeling.xlnet.pooling import skips_padding
 from .adapters import our_model_in
@@ -29,6 +32,7 @@ def check_every_trainer() -> None:
     _after(Trainer, "_set_signature_columns_if_needed", _keep_shift_labels)
     _after(Trainer, "_load_from_checkpoint", _pool_as_the_checkpoint_did)
     Trainer.prediction_step = _with_plain_mems(Trainer.prediction_step)  # type: ignore[method-assign]
+    Trainer._get_num_items_in_batch = _counting_targets(Trainer._get_num_items_in_batch)  # type: ignore[method-assign]
     for name in ("get_eval_dataloader", "get_test_dataloader"):
         setattr(Trainer, name, _with_repeated_draws(getattr(Trainer, name)))
 
@@ -113,3 +117,21 @@ def _with_repeated_draws(get_dataloader: Any) -> Any:
             trainer.data_collator = collator
 
     return get
+
+
+def _counting_targets(count: Any) -> Any:
+    """Trainer divides the loss by the number of labels, but no position predicts one after padding or at a reset."""
+
+    def only_targets(batch: Any) -> Any:
+        if batch.get("labels") is None or batch.get("shift_labels") is not None:
+            return batch
+        targets = next_tokens(batch["labels"], False, batch.get("attention_mask"), batch.get("resets"))
+        return {"labels": F.pad(targets, (1, 0), value=IGNORE_INDEX)}
+
+    @wraps(count)
+    def count_targets(trainer: Any, batches: list[Any], *args: object, **kwargs: object) -> Any:
+        if isinstance(our_model_in(trainer.model), TransfoXLLMHeadModel):
+            batches = list(map(only_targets, batches))
+        return count(trainer, batches, *args, **kwargs)
+
+    return count_targets

@@ -123,7 +123,7 @@ class ResumingTrainer(UploadingTrainer):
         self.watch.losses.append(loss)
         return loss
 
-    def _get_output_dir(self, trial: object) -> str:
+    def _get_output_dir(self, trial: Any) -> str:
         return str(self._staging or super()._get_output_dir(trial))
 
     @contextmanager

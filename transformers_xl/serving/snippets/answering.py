@@ -33,7 +33,7 @@ class Predictor(ExportedModel):
             log_prob, start, end = -np.logaddexp(0, -doubt), 0, 0
         answer, start = context[start:end].strip(), end - len(context[start:end].lstrip())
         prediction = {"answer": answer, "start": start, "end": start + len(answer), "score": float(np.exp(log_prob))}
-        return prediction | {"no_answer_score": doubt}
+        return prediction | {"no_answer_score": doubt, "truncated": False}
 
     def windows(self, question: str, context: str) -> Iterator[Arrays]:
         """The question with each part of the passage. The parts overlap."""

@@ -33,7 +33,7 @@ class Predictor(ExportedModel):
                 score = float(probabilities[inside].max(axis=1).mean())
                 entities.append({"label": label, "start": start, "end": end, "text": text[start:end], "score": score})
         scores = [dict(zip(labels, row, strict=True)) for row in probabilities.tolist()]
-        return {"words": words, "tags": tags, "entities": entities, "scores": scores}
+        return {"words": words, "tags": tags, "entities": entities, "scores": scores, "truncated": False}
 
     def probabilities(self, words: list[str]) -> Any:
         """[words, labels], from each word's first token. A long text is read in windows that overlap."""
