@@ -20,12 +20,13 @@ import transformers_xl as xl
 from transformers_xl.cli.options import Parser
 from transformers_xl.language.optimizers import Muon
 from transformers_xl.language.sources import Source
-from transformers_xl.runs.loading import preset_config
+from transformers_xl.runs.loading import load_tokenizer, preset_config
 from transformers_xl.runs.presets import preset_named
 
 SPLITS = {"train": "train", "validation": "valid", "test": "test"}
 STREAMS = 10
 TRIAL_STEPS = 100
+FIRST_TOKENS = 10
 TICKS = 1000
 """GPT-2's schedule follows the clock, in this many steps."""
 
@@ -48,7 +49,17 @@ def transformer_xl(files: dict[str, Path], job: dict[str, Any], minutes: float |
     results = {name: run[name] for name in ("parameters", "steps", "train_seconds", "train_loss")}
     for split in ("validation", "test"):
         results[split] = xl.evaluate_file(job["output_dir"], files[split], batch_size=STREAMS)["perplexity"]
-    return results | {"epochs": job.get("num_train_epochs")}
+    first_tokens = loss_after_empty_memory(job["output_dir"], files["validation"])
+    return results | {"epochs": job.get("num_train_epochs"), "first_tokens_loss": first_tokens}
+
+
+@torch.no_grad()
+def loss_after_empty_memory(folder: str | Path, file: Path) -> float:
+    """The mean loss of the first tokens that a model predicts, from starts that are spread over the whole text."""
+    model, corpus = AutoModelForCausalLM.from_pretrained(folder), xl.Corpus.from_file(file, load_tokenizer(folder))
+    starts = torch.tensor(corpus[:]).unfold(0, FIRST_TOKENS + 1, FIRST_TOKENS + 1)
+    losses = [model(ids, labels=ids, output_logits=False).loss * len(ids) for ids in starts.split(256)]
+    return float(sum(losses)) / len(starts)
 
 
 def gpt2_like(config: Any) -> Any:

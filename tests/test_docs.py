@@ -25,6 +25,7 @@ SHORT = ["--max-steps", "2", "--per-device-train-batch-size", "2"]
 @pytest.fixture
 def workplace(replicas, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     shutil.copytree(replicas, tmp_path, dirs_exist_ok=True)
     for name in ("train.txt", "valid.txt"):
         (tmp_path / name).write_text(story(200))

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from ..checks import is_tracing
 from .extensions import Extensions
+from .large_table import MIN_WEIGHTS
 from .layer_kinds import is_bare
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -17,8 +18,8 @@ _IS_AMD = "AMD" in str(getattr(torch.cpu, "get_capabilities", dict[str, str])().
 USES_ONEDNN = _HAS_ONEDNN and _IS_AMD
 USES_ONEDNN_TRANSPOSED = USES_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 FEW_TOKENS = 256
-LARGE_WEIGHT = 2**17
-"""Below this many weights, the overhead of a special matmul is larger than its gain."""
+LARGE_WEIGHT, LARGE_PRODUCT = 2**17, 2**23
+"""With fewer weights, a special matmul costs more than it gains, unless oneDNN has this many multiplications to do."""
 DROPOUT_LEVELS = 2**16
 
 
@@ -41,7 +42,8 @@ def linear_in_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) ->
         or not is_bare(layer)
     ):
         return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
-    if torch.is_grad_enabled() and all(_is_large_float32_matmul(rows, layer.weight) for rows in inputs):
+    is_large_table = torch.is_grad_enabled() and layer.weight.numel() >= MIN_WEIGHTS
+    if is_large_table and all(_is_large_float32_matmul(rows, layer.weight) for rows in inputs):
         return list(_LinearParts.apply(sizes, layer.weight, layer.bias, *inputs))
     # One split joins the parts' gradients once, where each slice would fill a gradient of the whole size.
     return list(map(linear, inputs, layer.weight.split(sizes), layer.bias.split(sizes)))
@@ -81,9 +83,11 @@ def _is_plain_cpu_tensor(tensor: Tensor) -> bool:
 
 
 def _is_large_float32_matmul(inputs: Tensor, weight: Tensor) -> bool:
+    if is_tracing():
+        return False
+    is_large_product = USES_ONEDNN_TRANSPOSED and inputs.numel() * len(weight) >= LARGE_PRODUCT
     return (
-        not is_tracing()
-        and weight.numel() >= LARGE_WEIGHT
+        (weight.numel() >= LARGE_WEIGHT or is_large_product)
         and _is_plain_cpu_tensor(inputs)
         and _is_plain_cpu_tensor(weight)
         and inputs.dtype == weight.dtype == torch.float32

@@ -72,7 +72,8 @@ def test_a_layer_in_parts_has_the_gradients_of_its_slices(frozen, monkeypatch):
         return parts, torch.autograd.grad(sum(part.sin().sum() for part in parts), leaves)
 
     expected = with_gradients([layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)])
-    monkeypatch.setattr(cpu_ops, "LARGE_WEIGHT", 0)
+    for name in ("LARGE_WEIGHT", "MIN_WEIGHTS"):
+        monkeypatch.setattr(cpu_ops, name, 0)
     close(with_gradients(cpu_ops.linear_in_parts(layer, inputs, sizes)), expected)
 
 
