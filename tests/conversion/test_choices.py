@@ -31,7 +31,9 @@ def project(tmp_path):
     for side_file in ("spiece.model", "xlnet-tf-classifier/xlnet_config.json"):
         shutil.copy(REFERENCE / side_file, tmp_path / "work/xlnet_cased")
     shutil.copytree(
-        REFERENCE / "xlnet-tf-classifier", tmp_path / "work/exp/mnli", ignore=shutil.ignore_patterns("*.json", "*.model")
+        REFERENCE / "xlnet-tf-classifier",
+        tmp_path / "work/exp/mnli",
+        ignore=shutil.ignore_patterns("*.json", "*.model"),
     )
     return tmp_path / "work"
 
