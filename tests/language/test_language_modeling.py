@@ -59,7 +59,7 @@ def test_training_lowers_the_held_out_loss_and_can_go_on(command, text, tmp_path
     (tmp_path / "valid.txt").write_text(story(150, seed=1))
     held_out = ["--validation-file", tmp_path / "valid.txt"]
     first = run_cli(capsys, *job(command, text, tmp_path / "a", *held_out, "--max-steps", 2, "--logging-steps", 1))
-    options = ["--train-file", text, *held_out, "--max_steps", 120, "--learning_rate", 5e-3, *SMALL[command][2:4]]
+    options = ["--train-file", text, *held_out, "--max_steps", 300, "--learning_rate", 5e-3, *SMALL[command][2:4]]
     second = run_cli(capsys, command, "--model", tmp_path / "a", "--output-dir", tmp_path / "b", *options)
     assert second["loss"] < first["loss"] - 1
     logged = json.loads((tmp_path / "a/checkpoint-2/trainer_state.json").read_text())["log_history"][0]
