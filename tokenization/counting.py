@@ -7,7 +7,8 @@ from itertools import chain
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from .word_rules import MARKERS, PLAIN_FORMS, word_normalizer, word_splitter
+from .word_joining import MARKERS, PLAIN_FORMS
+from .word_rules import word_normalizer, word_splitter
 
 BYTE_SYMBOLS: Mapping[int, str] = bytes_to_unicode()
 """The printable stand-in for each byte, as all byte-level tokenizers write it."""

@@ -19,7 +19,8 @@ from .counting import BYTE_SYMBOLS, count_bytes, count_characters, count_words
 from .line_ends import set_line_marks, set_pair_separator
 from .pickled_vocabulary import misread_as_latin_1, read_vocabulary
 from .unknown_tokens import pack_hashes, symbol_hash, unpack_hashes
-from .word_rules import join_words, word_normalizer, word_splitter
+from .word_joining import join_words
+from .word_rules import word_normalizer, word_splitter
 
 UNITS = ("word", "char", "byte")
 VERSION_4_OPTIONS = ("delimiter", "language", "max_size", "min_freq", "never_split", "special", "vocab_file")

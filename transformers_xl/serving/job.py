@@ -121,6 +121,7 @@ def _language_plan(name: str | Path, config: Any) -> Plan:
         "segment_len": segment_len or SEGMENT_LEN,
         "prompt_segment_len": segment_len,
         "has_memory": mem_len != 0,
+        "joins_words": getattr(tokenizer, "unit", None) == "word" and getattr(tokenizer, "_follows_rules", False),
     }
     compare = partial(language_comparisons, model, tokenizer)
     return Plan(model, tokenizer, "language", inputs, mem_len or -1, settings, compare)

@@ -2,9 +2,10 @@
 
 import ast
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
-SNIPPETS = Path(__file__).with_name("snippets")
+SNIPPETS = f"{__package__}.snippets"
 CODE_FILE = "predictor.py"
 _TEXT = '"the mill stands on the river"'  # No capital and no full stop, which a vocabulary of characters may lack.
 USES = {
@@ -28,18 +29,20 @@ def snippet_source(name: str) -> str:
     bodies: dict[str, str] = {}
 
     def visit(module: str) -> None:
-        source = (SNIPPETS / f"{module}.py").read_text(encoding="utf-8")
+        spec = find_spec(module, SNIPPETS)
+        assert spec is not None and spec.origin is not None
+        source = Path(spec.origin).read_text(encoding="utf-8")
         header = [node for node in ast.parse(source).body if isinstance(node, (ast.Import, ast.ImportFrom))]
         for node in header:
             if isinstance(node, ast.ImportFrom) and node.level:
-                visit(str(node.module))
+                visit("." * node.level + str(node.module))
                 continue
             line = ast.unparse(node)
             is_installed = line.split()[1].partition(".")[0] not in sys.stdlib_module_names
             imports.add((is_installed, line.startswith("from"), line))
         bodies[module] = "\n".join(source.split("\n")[header[-1].end_lineno :]).strip()
 
-    visit(name)
+    visit(f".{name}")
     groups = ["\n".join(line for kind, _, line in sorted(imports) if kind == group) for group in (False, True)]
     return "\n\n".join(groups) + "\n\n" + "\n\n\n".join(bodies.values()) + "\n"
 

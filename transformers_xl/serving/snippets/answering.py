@@ -13,8 +13,11 @@ class Predictor(ExportedModel):
     def predict(self, question: str, context: str) -> dict[str, Any]:
         if not (question.strip() and context.strip()):
             raise ValueError("The question or the passage is empty.")
-        found, doubts = [], []
-        for window in self.windows(question, context):
+        found, doubts, asked = [], [], question.strip()
+        longest = self.settings["max_question_length"]
+        while len(alone := self.tokenizer.encode(asked, add_special_tokens=False)) > longest:
+            asked = asked[: min(alone.offsets[longest][0], len(asked) - 1)].rstrip()
+        for window in self.windows(asked, context):
             outputs = self.run(window)
             spans = [
                 (log_prob, *window["offsets"][[first, last], [0, 1]].tolist())
@@ -33,14 +36,11 @@ class Predictor(ExportedModel):
             log_prob, start, end = -np.logaddexp(0, -doubt), 0, 0
         answer, start = context[start:end].strip(), end - len(context[start:end].lstrip())
         prediction = {"answer": answer, "start": start, "end": start + len(answer), "score": float(np.exp(log_prob))}
-        return prediction | {"no_answer_score": doubt, "truncated": False}
+        return prediction | {"no_answer_score": doubt, "truncated": asked != question.strip()}
 
     def windows(self, question: str, context: str) -> Iterator[Arrays]:
         """The question with each part of the passage. The parts overlap."""
-        settings, question = self.settings, question.strip()
-        longest, side = settings["max_question_length"], int(settings["question_first"])
-        while len(alone := self.tokenizer.encode(question, add_special_tokens=False)) > longest:
-            question = question[: min(alone.offsets[longest][0], len(question) - 1)].rstrip()
+        settings, side = self.settings, int(self.settings["question_first"])
         tokens = as_arrays(self.tokenizer.encode(*((question, context) if side else (context, question))))
         passage, others = np.flatnonzero(tokens["side"] == side), np.flatnonzero(tokens["side"] != side)
         passage = passage[::-1] if settings["truncation_side"] == "left" else passage

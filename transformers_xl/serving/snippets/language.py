@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ...tokenization.word_joining import join_words
 from .base import Arrays, ExportedModel, log_softmax
 
 
@@ -22,8 +23,13 @@ class Predictor(ExportedModel):
             best = np.argpartition(-logits, min(top_k, len(logits)) - 1)[:top_k]
             noise = np.random.default_rng().gumbel(size=len(best))  # Adding it draws from the softmax.
             ids.append(int(best[np.argmax(logits[best] + temperature * noise)]))
-        before, whole = (self.tokenizer.decode(part, skip_special_tokens=False) for part in (ids[:prompt_len], ids))
+        before, whole = self.decode(ids[:prompt_len]), self.decode(ids)
         return {"text": prompt + whole[len(before) :], "continuation": whole[len(before) :], "ids": ids[prompt_len:]}
+
+    def decode(self, ids: list[int]) -> str:
+        if self.settings["joins_words"]:
+            return join_words(filter(None, map(self.tokenizer.id_to_token, ids)))
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False))
 
     def step(self, ids: list[int], previous: Arrays | None) -> Arrays:
         """Read more tokens, in the segments that the model knows. The last row of `logits` predicts the next one."""

@@ -24,7 +24,7 @@ class Predictor(ExportedModel):
             words, text = text, " ".join(text)
             ends = np.cumsum([len(word) + 1 for word in words]).tolist()
             spans = [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True)]
-        labels, probabilities = self.settings["labels"], self.probabilities(words)
+        labels, (probabilities, is_cut) = self.settings["labels"], self.probabilities(words)
         tags, entities = [labels[row.argmax()] if row.any() else "O" for row in probabilities], []
         for label, run in self.runs(tags):
             inside = without_touching_stops(text, spans, run) if "O" in labels else run
@@ -33,17 +33,17 @@ class Predictor(ExportedModel):
                 score = float(probabilities[inside].max(axis=1).mean())
                 entities.append({"label": label, "start": start, "end": end, "text": text[start:end], "score": score})
         scores = [dict(zip(labels, row, strict=True)) for row in probabilities.tolist()]
-        return {"words": words, "tags": tags, "entities": entities, "scores": scores, "truncated": False}
+        return {"words": words, "tags": tags, "entities": entities, "scores": scores, "truncated": is_cut}
 
-    def probabilities(self, words: list[str]) -> Any:
-        """[words, labels], from each word's first token. A long text is read in windows that overlap."""
+    def probabilities(self, words: list[str]) -> tuple[Any, bool]:
+        """[words, labels] from each word's first token, and whether a window was cut. The windows overlap."""
         encoding = self.tokenizer.encode(words, is_pretokenized=True)
         tokens = as_arrays(encoding) | {"word": np.array([-1 if word is None else word for word in encoding.word_ids])}
         special, body = np.flatnonzero(tokens["word"] < 0), np.flatnonzero(tokens["word"] >= 0)
         starts = np.searchsorted(tokens["word"][body], np.arange(len(words) + 1))  # The tokens before each word.
         room = self.settings["max_length"] - len(special)
         context = min(self.settings["doc_stride"] // 2, room // 4)
-        probabilities, done = np.zeros((len(words), len(self.settings["labels"]))), 0
+        probabilities, done, is_cut = np.zeros((len(words), len(self.settings["labels"]))), 0, False
         while done < len(words):
             first = starts.searchsorted(starts[done] - context)
             stop = max(starts.searchsorted(starts[first] + room, "right") - 1, done + 1)
@@ -53,8 +53,9 @@ class Predictor(ExportedModel):
             seen, first_tokens = np.unique(window["word"], return_index=True)
             if (is_own := np.isin(seen, own)).any():
                 probabilities[seen[is_own]] = np.exp(log_softmax(self.run(window)["logits"][first_tokens[is_own]]))
+                is_cut |= bool(starts[stop] - starts[first] > room)
             done = own.stop
-        return probabilities
+        return probabilities, is_cut
 
     def runs(self, tags: list[str]) -> list[tuple[str, list[int]]]:
         """Each entity's label and words."""
