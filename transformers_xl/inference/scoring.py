@@ -173,11 +173,13 @@ def _given_all_others(model: Any, ids: Tensor, batch_size: int) -> Tensor:
 
 def _losses(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
     """The losses [N] of `targets` [N] given `hidden` [N, C]. A head's own `forward` would hold all logits at once."""
-    step, losses = max(MIN_POSITIONS, MAX_LOGITS // model.config.vocab_size), []
-    for states, ids in zip(hidden.split(step), targets.split(step), strict=True):
+    step = max(MIN_POSITIONS, MAX_LOGITS // model.config.vocab_size)
+    # One tensor for all results: a small one kept from each step would stop malloc from reusing the logits' memory.
+    losses = torch.empty(len(targets), dtype=precise(hidden[:0]).dtype, device=targets.device)
+    for states, ids, part in zip(hidden.split(step), targets.split(step), losses.split(step), strict=True):
         if _is_xlnet(model):
             logits = precise(with_fast_ops(model.lm_loss, states)(states))
-            losses.append(F.cross_entropy(logits, ids.to(logits.device), reduction="none"))
+            part.copy_(F.cross_entropy(logits, ids.to(logits.device), reduction="none"))
         else:
-            losses.append(with_fast_ops(model.crit, states)(states[None], targets=HostCopy(ids[None]), both=True)[0][0])
-    return torch.cat(losses).to(targets.device)
+            part.copy_(with_fast_ops(model.crit, states)(states[None], targets=HostCopy(ids[None]), both=True)[0][0])
+    return losses
