@@ -127,7 +127,7 @@ def test_what_cannot_be_saved_or_loaded_is_refused(tmp_path):
     whole = {name: tensor.clone() for name, tensor in whole.items()}
     for tensors, message in (
         ({name: tensor for name, tensor in whole.items() if name != f"{layer}.scale"}, "lacks .*layer_1.scale"),
-        ({name: tensor for name, tensor in whole.items() if name != f"{layer}.int8_weight"}, "mismatch"),
+        ({name: tensor for name, tensor in whole.items() if name != f"{layer}.int8_weight"}, "lacks .*int8_weight"),
         (whole | {f"{layer}.int8_weight": torch.full((38, 24), 127, dtype=torch.int8)}, "between -64 and 64"),
         (model.transformer.state_dict(), "no safetensors file with int8"),
     ):

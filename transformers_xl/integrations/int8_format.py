@@ -63,16 +63,20 @@ class Int8Quantizer(HfQuantizer):
         prefix = f"{model.base_model_prefix}."
         saved = {name.removeprefix(prefix) for file in checkpoint_files or () for name in _tensor_names(file)}
 
-        def is_saved(name: str, tensor: str = "int8_weight") -> bool:
+        def is_saved(name: str, tensor: str) -> bool:
             return f"{name.removeprefix(prefix)}.{tensor}" in saved
 
+        def is_int8_layer(name: str) -> bool:
+            """Also if it has lost its weights, which is refused below. transformers 5.17 would load their guard."""
+            return is_saved(name, "int8_weight") or (is_saved(name, "scale") and is_saved(name, "weight"))
+
         for name, attention in attention_modules(model).items():
-            if is_saved(f"{name}.q"):
+            if is_int8_layer(f"{name}.q"):
                 use_linear_layers(attention)
         for name, _ in model.named_parameters():
-            if is_saved(name):
+            if is_int8_layer(name):
                 raise ValueError(f"{name} cannot be int8 in this class. Load the model with an Auto class.")
-        layers = {name: layer for name, layer in model.named_modules() if is_saved(name)}
+        layers = {name: layer for name, layer in model.named_modules() if is_int8_layer(name)}
         if not layers:
             raise ValueError("The config says that the model is int8, but it has no safetensors file with int8 layers.")
         for name, layer in layers.items():
