@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from ..checks import HostCopy, size
 
 ALL = slice(None)
+"""Every query, or every key. It is no argument's default, because `torch.compile` in 2.10 cannot trace that."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ class Mask:
         """Whether the distance changes by exactly one from query to query and from key to key."""
         return self.targets is None and self.position_ids is None
 
-    def visible(self, queries: slice = ALL, keys: slice = ALL) -> Tensor | None:
+    def visible(self, queries: slice, keys: slice) -> Tensor | None:
         """[B or 1, Q or 1, K] true where a query may see a key, or None if nothing is hidden."""
         rules = []
         if self.causal:
@@ -168,20 +169,20 @@ class Mask:
             visible = visible | (sees_zeros & (torch.arange(self.key_len, device=self.device)[keys] == 0))
         return visible | (self._slot_offsets(queries, keys) == 0) if self.sees_self else visible
 
-    def distances(self, queries: slice = ALL, keys: slice = ALL) -> Tensor:
+    def distances(self, queries: slice, keys: slice) -> Tensor:
         """[B or 1, Q, K] the papers' i - j: how far each key lies before each query."""
         if self.position_ids is None:
             return self._slot_offsets(queries, keys)
         of_queries = self.at_queries(self.position_ids[:, self.memory_len :], queries)
         return of_queries[:, :, None] - self.position_ids[:, None, :-1][:, :, keys]
 
-    def in_other_segment(self, queries: slice = ALL, keys: slice = ALL) -> Tensor:
+    def in_other_segment(self, queries: slice, keys: slice) -> Tensor:
         """[B, Q, K] true where query and key have different segment ids."""
         assert self.segment_ids is not None
         of_queries = self.at_queries(self.segment_ids[:, self.memory_len :], queries)
         return of_queries[:, :, None] != self.segment_ids[:, None, keys]
 
-    def at_queries(self, by_position: Tensor, queries: slice = ALL) -> Tensor:
+    def at_queries(self, by_position: Tensor, queries: slice) -> Tensor:
         """The queries' entries [B, Q] of a tensor [B, T or T + 1]. A query past its end takes the last entry."""
         if self.targets is None:
             return by_position[:, : self.segment_len][:, queries]

@@ -69,7 +69,7 @@ def naive_attention(
     """
     mask = mask if mask.device == queries.device else mask.on(queries.device)
     scores = torch.stack(list(score_terms(queries, keys, position_keys, biases, mask).values())).sum(dim=0)
-    visible = mask.visible()
+    visible = mask.visible(ALL, ALL)
     if visible is not None:
         scores = scores.masked_fill(~visible[:, None], torch.finfo(scores.dtype).min)
     weights = scores.softmax(dim=-1)
@@ -94,17 +94,17 @@ def score_terms(queries: Tensor, keys: Tensor, position_keys: Tensor, biases: Bi
     # Score each query against each distance once, then pick the distance of each key. This is what the shift of
     # appendix B computes. The clamp only changes keys that are hidden.
     by_distance = scores_by_distance(position_queries, position_keys)
-    columns = (mask.distance_range[0] - mask.distances()).clamp(0, size(by_distance, -1) - 1)
+    columns = (mask.distance_range[0] - mask.distances(ALL, ALL)).clamp(0, size(by_distance, -1) - 1)
     position_term = by_distance.gather(-1, columns[:, None].expand(*queries.shape[:2], -1, -1))
     if mask.zero_windows is not None:
-        position_term = torch.cat([zero_states_term(by_distance, mask), position_term[..., 1:]], dim=-1)
+        position_term = torch.cat([zero_states_term(by_distance, mask, ALL), position_term[..., 1:]], dim=-1)
     terms = {"content": content_queries @ keys.transpose(-1, -2), "position": position_term}
 
     if mask.segment_ids is not None and biases.segment is not None and biases.segment_keys is not None:
         # Yang et al.: (q + b) . s, where s says only whether query and key are in the same segment.
         segment_queries = (queries + biases.segment[:, None].to(queries)) * scale
         same, other = torch.einsum("bhqd,shd->sbhq", segment_queries, biases.segment_keys.to(queries)).unbind()
-        terms["segment"] = torch.where(mask.in_other_segment()[:, None], other[..., None], same[..., None])
+        terms["segment"] = torch.where(mask.in_other_segment(ALL, ALL)[:, None], other[..., None], same[..., None])
     return terms
 
 
@@ -114,7 +114,7 @@ def scores_by_distance(queries: Tensor, position_keys: Tensor) -> Tensor:
     return torch.einsum("gbhqd,ghrd->gbhqr", by_direction, position_keys).flatten(0, 1)
 
 
-def zero_states_term(by_distance: Tensor, mask: Mask, queries: slice = ALL) -> Tensor:
+def zero_states_term(by_distance: Tensor, mask: Mask, queries: slice) -> Tensor:
     """The position term [B, H, Q, 1] of all the zero states after a reset, from the scores [B, H, Q, R].
 
     Those states have the same key and value. So in the softmax they act as one key, whose term is their logsumexp.

@@ -225,7 +225,7 @@ def _by_distance(queries: Tensor, position_keys: Tensor, scale: float) -> Tensor
 def _expand(mask: Mask, queries: slice, dtype: torch.dtype) -> _Block:
     keys, can_shift = slice(0, mask.key_len), mask.is_evenly_spaced and mask.zero_windows is None
     if mask.causal and can_shift:  # Leave out the keys that the causal mask and the window hide from the whole block.
-        start = 0 if mask.window is None else torch.sym_max(0, mask.memory_len + queries.start - mask.window)
+        start = 0 if mask.window is None else max(0, mask.memory_len + queries.start - mask.window)
         keys = slice(start, mask.memory_len + queries.stop)
 
     visible = mask.visible(queries, keys)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..attention.masks import Mask
+from ..attention.masks import ALL, Mask
 from ..attention.relative import Biases, split_heads
 from .cached_recurrence import CachedRecurrence
 from .cuda_graph import GraphedSteps
@@ -56,7 +56,8 @@ def slot_columns(streams: Tensor, masks: Sequence[Mask], largest_distance: int) 
     """[B, Q, S] the index of each slot's position key, or -1 if the slot is hidden."""
     by_stream = []
     for mask in masks:
-        columns, visible = (largest_distance - mask.distances()).clamp_(0, largest_distance + 1), mask.visible()
+        columns = (largest_distance - mask.distances(ALL, ALL)).clamp_(0, largest_distance + 1)
+        visible = mask.visible(ALL, ALL)
         by_stream.append((columns if visible is None else columns.where(visible, -1)).expand(len(streams), -1, -1))
     return torch.cat(by_stream, dim=1)
 

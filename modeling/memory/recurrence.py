@@ -90,7 +90,7 @@ class Recurrence:
             mem_len = self._reuse_only(reuse_len, mem_len)
         if mem_len is None and mask.host_key_mask is not None:  # Drop the slots that are padding in every row.
             mem_len = max(1, int(mask.host_key_mask.sum(axis=1).max()))
-        self.start = 0 if mem_len is None else torch.sym_max(0, self.stop - mem_len)
+        self.start = 0 if mem_len is None else max(0, self.stop - mem_len)
         if self.keeps_memory and self.next_mask is not None:
             self._move_padding_left(self.next_mask)
 
@@ -122,13 +122,13 @@ class Recurrence:
     def _reuse_only(self, reuse_len: int, mem_len: int | None) -> int:
         """Leave out the segment's later tokens. Returns how many slots are kept at most."""
         memory_len = self.mask.memory_len
-        limit = memory_len + torch.sym_min(reuse_len, self.mask.segment_len)
+        limit = memory_len + min(reuse_len, self.mask.segment_len)
         if self.next_mask is None:
             self.stop = limit
         else:
             past, new = self.next_mask[:, :memory_len], self.next_mask[:, memory_len:]
             self.next_mask = torch.cat([past, new & (new.long().cumsum(dim=1) <= reuse_len)], dim=1)
-        return torch.sym_min(limit, mem_len or limit)  # type: ignore[no-any-return]
+        return min(limit, mem_len or limit)
 
     def _move_padding_left(self, is_kept: Tensor) -> None:
         """Choose each row's last tokens among those where `is_kept` [B, K] is true."""
@@ -144,7 +144,7 @@ class Recurrence:
         is_token = is_kept.gather(1, slots)
         if mask.zero_windows is not None:
             # A row that was reset goes on as a first call does: zero states, from slot 0, and then its tokens.
-            missing = (torch.sym_max(0, mask.zero_len - mask.key_len), 0)
+            missing = (max(0, mask.zero_len - mask.key_len), 0)
             slots, is_token = F.pad(slots, missing), F.pad(is_token, missing)
             is_zero_state = ~is_token & (mask.zero_windows[:, -1:] >= 0)
             slots, is_token = slots.masked_fill(is_zero_state, 0), is_token | is_zero_state

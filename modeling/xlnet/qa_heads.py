@@ -183,9 +183,9 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel, stock.XLNetForQuestionAnsw
             if self.training:
                 return BeamSpanOutput(loss=loss, **passed_on(base))
 
-        start_log_probs, starts = start_logits.log_softmax(dim=-1).topk(torch.sym_min(self.start_n_top, length))
+        start_log_probs, starts = start_logits.log_softmax(dim=-1).topk(min(self.start_n_top, length))
         end_logits = _restrict(self._end_logits(hidden, take_positions(hidden, starts)), allowed[:, None])
-        end_log_probs, ends = end_logits.log_softmax(dim=-1).topk(torch.sym_min(self.end_n_top, length))
+        end_log_probs, ends = end_logits.log_softmax(dim=-1).topk(min(self.end_n_top, length))
         cls_logits = self.answer_class(hidden, start_states=expected_start, cls_index=cls_index)
         beams = start_log_probs, starts, end_log_probs.flatten(1), ends.flatten(1)
         return BeamSpanOutput(loss, *beams, cls_logits, **passed_on(base))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModel
 
-from ..modeling.attention.masks import Mask
+from ..modeling.attention.masks import ALL, Mask
 from ..modeling.attention.relative import naive_attention, score_terms
 from ..runs.loading import load_tokenizer, load_trained
 
@@ -171,7 +171,7 @@ def _draw_masks(figure: Any, tokens: Sequence[str], order: list[int]) -> None:
         "Query stream: does not": content.for_queries_at(None, sees_self=False),
     }
     for panel, (title, mask) in zip(figure.subplots(1, 2), streams.items(), strict=True):
-        visible = mask.visible()
+        visible = mask.visible(ALL, ALL)
         assert visible is not None
         panel.imshow(visible[0], cmap="Blues", vmin=0, vmax=1.4)
         panel.set(title=title, xlabel="Key (blue is visible)", ylabel="Query")

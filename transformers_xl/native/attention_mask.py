@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..modeling.attention.masks import Mask
+from ..modeling.attention.masks import ALL, Mask
 from .library import address
 
 KEY_ALIGNMENT = 16
@@ -28,12 +28,12 @@ class KernelMask(NamedTuple):
         slots = torch.arange(key_len + 1, device="cpu").expand(batch, -1)
         positions = slots if mask.position_ids is None else mask.position_ids
         key_positions = positions[:, :key_len].contiguous()
-        own_slot = mask.at_queries(slots[:, mask.memory_len :])
-        own_position = mask.at_queries(positions[:, mask.memory_len :])
+        own_slot = mask.at_queries(slots[:, mask.memory_len :], ALL)
+        own_position = mask.at_queries(positions[:, mask.memory_len :], ALL)
         zeros = torch.zeros_like(own_slot)
 
         first_key, end_key = zeros, (own_slot + 1).clamp(max=key_len) if mask.causal else zeros + key_len
-        window = mask.window if mask.query_windows is None else mask.at_queries(mask.query_windows)
+        window = mask.window if mask.query_windows is None else mask.at_queries(mask.query_windows, ALL)
         if window is not None:
             first_key = torch.searchsorted(key_positions, own_position - window).minimum(end_key)
         if mask.target_mask is not None:
@@ -44,7 +44,7 @@ class KernelMask(NamedTuple):
             end_key,
             own_slot if mask.sees_self else zeros - 1,
             mask.distance_range[0] - own_position,
-            zeros if mask.segment_ids is None else mask.at_queries(mask.segment_ids[:, mask.memory_len :]).long(),
+            zeros if mask.segment_ids is None else mask.at_queries(mask.segment_ids[:, mask.memory_len :], ALL).long(),
             (own_slot - mask.memory_len).where(has_permutation_row, -1),
         ]
 
