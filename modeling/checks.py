@@ -23,6 +23,12 @@ def is_tracing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Asked outside the trace: torch 2.10's compiler answers True in any compiled function."""
+    return torch.compiler.is_exporting()
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether Python may read this tensor's values, to check them or to skip needless work."""
     return not (is_tracing() or tensor.is_meta or isinstance(tensor, FakeTensor))

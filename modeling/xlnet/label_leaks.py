@@ -7,7 +7,7 @@ that equal the input prove nothing.
 import torch
 from torch import Tensor
 
-from ..checks import IGNORE_INDEX, HostCopy
+from ..checks import IGNORE_INDEX, HostCopy, is_exporting
 
 LEAK_MESSAGE = (
     "XLNet can see the tokens that it is asked to predict, so this loss would mean nothing. It is not a causal model: "
@@ -23,7 +23,7 @@ def refuse_leak(leaks: HostCopy) -> None:
     """`leaks` is one boolean. A compiled graph cannot raise Python's errors, so it gets an assertion."""
     if leaks.read():
         raise ValueError(LEAK_MESSAGE)
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if torch.compiler.is_compiling() and not is_exporting():
         torch._assert_async(~leaks.tensor, LEAK_MESSAGE)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
+from ..modeling.checks import is_exporting
 from ..native.library import can_read
 from ..native.linear import Weights, multiply
 
@@ -56,7 +57,7 @@ class Int8Linear(nn.Module):
             raise RuntimeError("An int8 model is for inference and has no gradients. Train the float model instead.")
         if not input.is_cpu:
             raise RuntimeError(f"An int8 model runs on the CPU, not on {input.device}. Use the float model there.")
-        if torch.compiler.is_exporting():
+        if is_exporting():
             raise RuntimeError("An int8 model cannot be exported. Export the float model instead.")
         if can_read(input):
             return multiply(input.float(), self.kernel_weights()).to(input.dtype)
