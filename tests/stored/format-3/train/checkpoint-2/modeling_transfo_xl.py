@@ -1,0 +1,1 @@
+# The code that was saved here is left out.
