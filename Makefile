@@ -6,7 +6,7 @@ KERNELS = $(wildcard transformers_xl/native/csrc/*)
 CONSTRAINTS ?= constraints.txt
 INSTALL = -m pip install --quiet --constraint $(CONSTRAINTS)
 
-.PHONY: demo test test-slow test-oldest quick lint resolve bench
+.PHONY: demo test test-slow test-kernels test-oldest quick lint resolve bench
 
 demo: $(VENV)/base-installed
 	$(BIN)/transformers-xl demo
@@ -17,6 +17,10 @@ test: $(VENV)/test-installed
 # Several processes, compilers, sanitizers and longer training.
 test-slow: $(VENV)/test-installed
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow $(ARGS)
+
+# The oldest GCC, clang, and aarch64 under qemu.
+test-kernels: $(VENV)/test-installed
+	.ci/kernels $(BIN)
 
 test-oldest:
 	$(MAKE) test test-slow VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
@@ -40,7 +44,7 @@ bench: $(VENV)/base-installed $(PEER)/installed
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 # torch goes first, so that the resolver keeps this build.
-$(VENV)/base-installed: pyproject.toml setup.py $(KERNELS) $(CONSTRAINTS)
+$(VENV)/base-installed: pyproject.toml setup.py transformers_xl/native/builds.py $(KERNELS) $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) torch
 	$(BIN)/python $(INSTALL) --editable .

@@ -1,18 +1,13 @@
 """Builds the optional CPU kernels, once for each instruction set. All other settings are in pyproject.toml."""
 
-import platform
-import sys
+import runpy
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 
 SOURCES = "transformers_xl/native/csrc"
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi"]
-INSTRUCTION_SETS = {
-    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"],
-    "avx2": ["-mavx2", "-mfma", "-mf16c"],
-    "portable": [],
-}
+BUILDS = runpy.run_path("transformers_xl/native/builds.py")
 
 
 def kernels(name: str) -> Extension:
@@ -21,12 +16,15 @@ def kernels(name: str) -> Extension:
         f"transformers_xl.native.{name}_kernels",
         [f"{SOURCES}/build_{name}.cpp"],
         depends=sorted(map(str, Path(SOURCES).glob("*.h"))),
-        extra_compile_args=FLAGS + INSTRUCTION_SETS[name],
+        extra_compile_args=BUILDS["compiler_flags"](name),
         optional=True,  # Without a compiler, the package still installs.
         py_limited_api=True,
     )
 
 
-if __name__ == "__main__":
-    is_supported = sys.platform == "linux" and platform.machine() == "x86_64"
-    setup(ext_modules=[kernels(name) for name in INSTRUCTION_SETS] if is_supported else [])
+class WheelForEveryPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(ext_modules=[kernels(name) for name in BUILDS["INSTRUCTION_SETS"]], cmdclass={"bdist_wheel": WheelForEveryPython})

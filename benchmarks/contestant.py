@@ -9,6 +9,7 @@ import sys
 import time
 import warnings
 from contextlib import redirect_stdout
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ class Contestant:
             self.model = getattr(library, self.work["model_class"]).from_pretrained(folder)
         for parameter in self.model.parameters():  # Out of the memory-mapped file, so that no run pays for reading it.
             parameter.data = parameter.data.clone()
-        if variant == "int8":
+        if variant.endswith("int8"):
             self.model = library.quantize(self.model)
         if self.work["setup"] == "lora":
             import peft  # noqa: PLC0415
@@ -101,18 +102,18 @@ class Contestant:
         """Of one batch, or of one generated token."""
         if self.work["kind"] != "generation":
             return profile(self.run, repeats=len(self.work["batches"]))
-        from transformers_xl.modeling.fast.dispatch import generating  # noqa: PLC0415
+        from transformers_xl.modeling.fast.plan import Generation  # noqa: PLC0415
 
         prompt, mems = self.work["batches"][0]["input_ids"], None
+        step = partial(self.model.prepare_inputs_for_generation, prompt, generation=Generation(self.model.base_model))
 
         def next_tokens() -> None:
             nonlocal mems
             for _ in range(5):
-                mems = self.model(**self.model.prepare_inputs_for_generation(prompt, mems=mems)).mems
+                mems = self.model(**step(mems=mems)).mems
 
-        with generating(self.model):
-            next_tokens()
-            result = profile(next_tokens, repeats=5)
+        next_tokens()
+        result = profile(next_tokens, repeats=5)
         # A step reads each layer's weights, the output layer, and the keys, values and position keys of the memory.
         weights = [p for name, p in self.model.named_parameters(remove_duplicate=False) if "word_emb" not in name]
         read = sum(p.nbytes for p in weights if p.dim() > 1) + 3 * sum(states.nbytes for states in mems)
@@ -127,7 +128,7 @@ def main() -> None:
     folder, variant = Path(sys.argv[1]), sys.argv[2]
     with redirect_stdout(sys.stderr):
         contestant = Contestant(folder, variant)
-    if variant == "bfloat16":
+    if variant.endswith("bfloat16"):
         torch.autocast("cpu", torch.bfloat16).__enter__()
     for word in map(str.strip, sys.stdin):
         if word == "output":

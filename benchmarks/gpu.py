@@ -25,8 +25,9 @@ import transformers  # noqa: E402
 from measuring import TokenClock, hardware  # noqa: E402
 
 import transformers_xl as xl  # noqa: E402
-from transformers_xl.modeling.fast.attention import ATTENTION_KERNELS  # noqa: E402
+from transformers_xl.modeling.fast import plan  # noqa: E402
 from transformers_xl.modeling.fast.blocked_attention import blocked_attention  # noqa: E402
+from transformers_xl.modeling.fast.triton_attention import triton_attention  # noqa: E402
 
 DEVICE, ROUNDS = ("cpu", 1) if REHEARSAL else ("cuda", 7)
 SECONDS_PER_PART = 120
@@ -34,7 +35,7 @@ SECONDS_PER_PART = 120
 BASE = {"d_model": 768, "n_head": 12, "d_inner": 3072, "n_layer": 12}
 TOY = {"d_model": 32, "d_embed": 32, "n_head": 2, "d_inner": 32, "n_layer": 1, "vocab_size": 1000} if REHEARSAL else {}
 SHAPES = [(2, 16)] if REHEARSAL else [(32, 128), (16, 512), (1, 4096)]
-KERNELS = {"default": ATTENTION_KERNELS["sdpa"], "blocked": blocked_attention, "triton": ATTENTION_KERNELS["triton"]}
+KERNELS = {"default": plan.fastest_attention, "blocked": blocked_attention, "triton": triton_attention}
 Results = Iterator[tuple[str, dict[str, float]]]
 
 
@@ -69,7 +70,7 @@ def autocast() -> torch.autocast:
 
 
 def step(model: Any, inputs: dict[str, Any], training: bool, kernel: str = "default") -> None:
-    ATTENTION_KERNELS["sdpa"] = KERNELS[kernel]
+    plan.fastest_attention = KERNELS[kernel]
     with torch.set_grad_enabled(training), autocast():
         loss = model.train(training)(**inputs).loss
     if training:
@@ -164,7 +165,7 @@ def main() -> None:
     setting = {"hardware": hardware(), "torch": torch.__version__, "transformers": transformers.__version__}
     for part in arguments.parts:
         torch.manual_seed(0)
-        ATTENTION_KERNELS["sdpa"], deadline = KERNELS["default"], time.monotonic() + SECONDS_PER_PART
+        plan.fastest_attention, deadline = KERNELS["default"], time.monotonic() + SECONDS_PER_PART
         for work, times in PARTS[part]():
             line = json.dumps({"part": part, "work": work, "milliseconds": times, **setting})
             print(line, flush=True)

@@ -22,7 +22,7 @@ import transformers
 from measuring import PeakMemory, hardware, markdown
 
 import transformers_xl as xl
-from transformers_xl.inference.texts import fill_text, generate_text, score_texts
+from transformers_xl.inference.jobs import fill_text, generate_text, score_texts
 
 Call = Callable[[], object]
 WORDS = "the miller sold flour near bridge town daughter wanted coal book old wheel visitor saw carried".split()  # noqa: SIM905

@@ -20,8 +20,8 @@ import transformers_xl as xl
 from transformers_xl.cli.options import Parser
 from transformers_xl.language.optimizers import Muon
 from transformers_xl.language.sources import Source
-from transformers_xl.runs.loading import load_tokenizer, preset_config
-from transformers_xl.runs.presets import preset_named
+from transformers_xl.loading.models import load_tokenizer, preset_config
+from transformers_xl.options.presets import preset_named
 
 SPLITS = {"train": "train", "validation": "valid", "test": "test"}
 STREAMS = 10

@@ -10,7 +10,7 @@ import torch
 
 OPERATIONS = {
     "Dense": "aten::mm aten::addmm aten::addmm_ mkldnn::_linear_pointwise transformers_xl::few_rows_linear "
-    "transformers_xl::int8_matmul",
+    "transformers_xl::many_rows_linear",
     "Attention": "aten::bmm aten::baddbmm aten::_scaled_dot_product_flash_attention_for_cpu "
     "transformers_xl::attention_forward transformers_xl::attention_backward",
     "Decoding step": "transformers_xl::decode",

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from measuring import markdown
 
 import transformers_xl as xl
-from transformers_xl.runs.presets import preset_named
+from transformers_xl.options.presets import preset_named
 
 PUBLISHED = {
     "enwik8": ("bits_per_token", 0.99),

@@ -23,8 +23,9 @@ import transformers_xl as xl
 from transformers_xl.modeling.fast.cpu_ops import linear
 
 TOLERANCE = 1e-4
-INEXACT = ("int8", "bfloat16", "gpt2")
-RELEASE = "095639d"
+PRECISIONS = ("int8", "bfloat16")
+INEXACT = (*PRECISIONS, "gpt2")
+RELEASE = "28ec0ee"
 OPPONENTS = ("release", "peer", "compiled", "no-kernels")
 
 
@@ -66,6 +67,8 @@ def ask(process: Any, word: str) -> Any:
 def measure(workload: Workload, arguments: argparse.Namespace, release: str) -> dict[str, Any]:
     layers = arguments.layers or workload.layers
     variants = ["ours", *arguments.against, *(name for name in workload.also if name in arguments.also)]
+    if "release" in variants:
+        variants += [f"release {name}" for name in PRECISIONS if name in variants]
     with TemporaryDirectory() as name, ExitStack() as stack:
         folder, processes = Path(name), {}
         prepare(workload, layers, Data(arguments.mrpc_dir, arguments.tokenizer), folder)
@@ -73,7 +76,7 @@ def measure(workload: Workload, arguments: argparse.Namespace, release: str) -> 
             is_old = variant in ("peer", "compiled") and not workload.is_xlnet
             python = arguments.transformers4_python if is_old else sys.executable
             command = [python, str(Path(__file__).with_name("contestant.py")), name, variant]
-            environment = os.environ | ({"PYTHONPATH": release} if variant == "release" else {})
+            environment = os.environ | ({"PYTHONPATH": release} if variant.startswith("release") else {})
             environment |= {"TRANSFORMERS_XL_NATIVE": "0"} if variant == "no-kernels" else {}
             processes[variant] = stack.enter_context(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
@@ -83,7 +86,7 @@ def measure(workload: Workload, arguments: argparse.Namespace, release: str) -> 
             ask(process, "run")  # Compilation and caches.
         ours = torch.load(folder / "ours.pt")
         errors = {variant: float((torch.load(folder / f"{variant}.pt") - ours).abs().max()) for variant in variants}
-        if not all(error <= TOLERANCE for variant, error in errors.items() if variant not in INEXACT):
+        if not all(error <= TOLERANCE for variant, error in errors.items() if not variant.endswith(INEXACT)):
             raise RuntimeError(f"The outputs of {workload.title} disagree: {errors}")
         rounds = [
             {variant: ask(process, "run") for variant, process in processes.items()} for _ in range(arguments.rounds)

@@ -22,7 +22,7 @@ def report(results: dict[str, Any]) -> str:
     ]
     limits = ["Work", "Bound by", "Share of rate", *PARTS]
     memory = ["Work", "Ours, MiB", "Peer, MiB", "Release, MiB", "Largest difference"]
-    others = ["Work", "Variant", "ms", "Against ours in float32", "Against the peer", "Against the release"]
+    others = ["Work", "Variant", "ms", "Against ours in float32", "Against the peer", "Against the release's"]
     return "\n\n".join(
         [
             f"{hardware()}: {rates['operations'] / 1e9:.0f} GFLOP/s, {rates['bytes'] / 1e9:.0f} GB/s.",
@@ -81,7 +81,7 @@ def _others(name: str, result: dict[str, Any]) -> list[list[object]]:
             name,
             variant,
             _time(result, variant),
-            *(_ratio(result, other, variant) for other in ("ours", "peer", "release")),
+            *(_ratio(result, other, variant) for other in ("ours", "peer", f"release {variant}")),
         ]
         for variant in WORKLOADS[name].also
         if variant in result["times"]

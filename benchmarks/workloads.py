@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 import transformers_xl as xl
-from transformers_xl.reading.task_data import TaskData
 from transformers_xl.tasks.catalogue import TASKS
+from transformers_xl.tasks.options import DataOptions
+from transformers_xl.tasks.splits import TaskData
 
 XLNET_BASE = {"d_model": 768, "n_head": 12, "d_inner": 3072, "mem_len": None}
 TRANSFO_XL_BASE = {"d_model": 410, "d_embed": 410, "n_head": 10, "d_head": 41, "d_inner": 2100, "div_val": 1}
@@ -59,10 +60,12 @@ def pairs(batch: int, length: int, labelled: bool = False) -> Batches:
 
 def mrpc(data: Data, count: int, labelled: bool) -> Batches:
     """The first batches of 32 of MRPC's development set, each padded to its longest pair."""
-    rows = TaskData(TASKS["mrpc"], data.mrpc).parts("validation", 32 * count)[""]
+    rows = TaskData(TASKS["mrpc"], DataOptions(data_dir=data.mrpc)).read("validation", 32 * count)[""].examples
     tokenizer, batches = xl.XLNetTokenizer.from_pretrained(data.tokenizer), []
     for first in range(0, len(rows), 32):
-        texts = [[row[name] for row in rows[first : first + 32]] for name in ("text", "text_pair", "label")]
+        texts = [
+            list(own) for own in zip(*((*row.texts, *row.labels) for row in rows[first : first + 32]), strict=True)
+        ]
         labels = {"labels": torch.tensor(list(map(int, texts[2])))} if labelled else {}
         batches.append(dict(tokenizer(*texts[:2], padding=True, return_tensors="pt")) | labels)
     return batches
@@ -105,6 +108,14 @@ WORKLOADS = {
     "xl-small": _small(
         "Transformer-XL 6 x 256, generation, per token", model_class="TransfoXLLMHeadModel", config=_SMALL_TRANSFO_XL
     ),
+    "xl-loop": _transfo_xl(
+        "Transformer-XL 6 x 256, a plain `mems` loop, per token",
+        "inference",
+        lambda _: [{"input_ids": ids} for ids in torch.randint(32_000, (100, 1, 1))],
+        config=_SMALL_TRANSFO_XL,
+        layers=6,
+        carries_memory=True,
+    ),
     "8x128": _encoder("XLNet-base inference, 8 x 128", "inference", lambda _: pairs(8, 128), also=ENCODER_VARIANTS),
     "2x512": _encoder("XLNet-base inference, 2 x 512", "inference", lambda _: pairs(2, 512), also=ENCODER_VARIANTS),
     "mrpc": _classifier(
@@ -130,5 +141,8 @@ WORKLOADS = {
         "XLNet-base generation after 512 tokens, per token", "generation", lambda _: pairs(1, 512), also=INT8
     ),
     "small": _small("XLNet 6 x 256, generation, per token", model_class="XLNetLMHeadModel", config=_SMALL),
+    "3000": _encoder(
+        "XLNet-base inference, 1 x 3,000", "inference", lambda _: pairs(1, 3000), also=("int8", "bfloat16")
+    ),
     "4096": _encoder("XLNet-base inference, 1 x 4,096", "inference", lambda _: pairs(1, 4096), layers=2),
 }

@@ -7,9 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..tokenization.counting import BYTE_SYMBOLS
+from ..tokenization.counting import BYTE_SYMBOLS, MARKER, is_lower_case
 from ..tokenization.damaged_files import refuse_lfs_pointer
-from ..tokenization.letter_case import MARKER, is_lower_case
 from ..tokenization.pickled_vocabulary import PickledVocabulary
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from .checkpoint import ConversionError, Settings

@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedConfig
 
+from ..tokenization.counting import is_lower_case
 from ..tokenization.damaged_files import TOKENIZER_CHECKS, check_file, naming_damaged_files, read_json_object
 from ..tokenization.inert_pickle import entries
-from ..tokenization.letter_case import is_lower_case
 from ..tokenization.pickled_vocabulary import PickledVocabulary, load_vocabulary
 from ..tokenization.sentence_piece import CONTROL_SYMBOLS
 from ..tokenization.tokenization_transfo_xl import TransfoXLTokenizer

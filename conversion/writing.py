@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..files.model_files import TOKENIZER_FILES, VOCABULARIES, free_name, model_files, superseded
+from ..files.saving import LOCK, STAGING, commit, locked, naming_failure, recover, staging_in
 from ..hub.cards import CARD, cards_in
-from ..hub.model_files import TOKENIZER_FILES, VOCABULARIES, free_name, model_files, superseded
-from ..saving import LOCK, STAGING, commit, locked, recover, staging_in
 from .checkpoint import ConversionError, Converted
 
 
@@ -48,7 +48,8 @@ def check_destination(source: Path, dest: Path, overwrite: bool) -> None:
 def staged(dest: Path) -> Iterator[Path]:
     """Yield a folder whose files replace the model in `dest` if all goes well. Other files there are kept."""
     with locked(dest), staging_in(dest) as new:
-        yield new
+        with naming_failure("the model", dest):
+            yield new
         old, cards = model_files(dest), cards_in(dest)
         stale = set(superseded(old, model_files(new)))
         if "config.json" not in old:  # Then a file with the name of some weights is the user's.

@@ -145,7 +145,7 @@ def _head(checkpoint: Checkpoint, weights: dict[str, Tensor], settings: Settings
         for module in SQUAD_MODULES:
             weights |= _module(checkpoint, module, module.replace("/", "."))
         beams = {name: settings.choose(name, 5) for name in ("start_n_top", "end_n_top")}
-        return XLNetForQuestionAnswering, beams | {"soft_answer_start": True}
+        return XLNetForQuestionAnswering, beams | {"soft_answer_start": True, "uses_segment_ids": True}
     if "model/lm_loss/bias" not in checkpoint:
         return XLNetModel, {}
     weights["lm_loss.bias"] = checkpoint.take("model/lm_loss/bias")
@@ -167,4 +167,5 @@ def _summary(checkpoint: Checkpoint, weights: dict[str, Tensor], settings: Setti
     summary_type = settings.choose("summary_type", "attn" if attends else "last", stored=attends)
     # The authors apply tanh only as part of the projection.
     activation = "tanh" if projection else "linear"
-    return {"summary_type": summary_type, "summary_use_proj": bool(projection), "summary_activation": activation}
+    fields = {"summary_type": summary_type, "summary_use_proj": bool(projection), "summary_activation": activation}
+    return fields | {"summary_skips_padding": True, "uses_segment_ids": True}

@@ -62,10 +62,18 @@ class RecurrentConfig(PrivatePushes, PreTrainedConfig):
     def _check_shared_fields(self) -> None:
         self._require_positive("vocab_size", "d_model", "n_layer", "n_head", "d_head", "d_inner")
         self._require_at_most("n_layer", MAX_LAYERS)
-        self._require_at_most("mem_len", MAX_ZERO_MEMORY if getattr(self, "zero_init_mems", False) else MAX_POSITIONS)
+        check_mem_len(self, self.mem_len or 0)
         if self.d_model % 2:
             raise ValueError(f"d_model must be even, half for sines and half for cosines, not {self.d_model}.")
         if self.segment_len is not None and self.segment_len < 3:
             raise ValueError(f"segment_len must be at least 3, not {self.segment_len}.")
         if self.mem_len is not None and self.mem_len < 0:
             raise ValueError(f"mem_len must not be negative, but is {self.mem_len}.")
+
+
+def check_mem_len(config: PreTrainedConfig, mem_len: int) -> int:
+    """The limit is the same for the config's `mem_len` and for that of one call."""
+    limit = MAX_ZERO_MEMORY if getattr(config, "zero_init_mems", False) else MAX_POSITIONS
+    if mem_len > limit:
+        raise ValueError(f"mem_len is {mem_len:,}, and the limit is {limit:,}.")
+    return mem_len

@@ -1,7 +1,10 @@
-"""What the models return. Fields keep the names and the order that they have in transformers."""
+"""What each `forward` returns, with transformers' fields in their order, and its decorators."""
 
+import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
@@ -19,6 +22,34 @@ def honours_return_dict(forward: Forward) -> Forward:
     return cast(Forward, can_return_tuple(forward))
 
 
+def head_of(base_forward: Callable[..., object]) -> Callable[[Forward], Forward]:
+    """Decorate a head's `forward`, whose docstring ends in `Args:` for the arguments that are its own.
+
+    The base model's entries are added for the others. `return_dict` is honoured. And any keyword may be None, because
+    other libraries pass `head_mask=None` or `position_ids=None` to whatever model they have.
+    """
+    entries = re.findall(r"^    (\w[\w, ]*): (.*(?:\n        .*)*)", inspect.getdoc(base_forward) or "", re.MULTILINE)
+
+    def decorate(forward: Forward) -> Forward:
+        names, call = frozenset(inspect.signature(forward).parameters), honours_return_dict(forward)
+
+        @wraps(forward)
+        def without_unset(*args: object, **kwargs: object) -> object:
+            return call(*args, **{name: value for name, value in kwargs.items() if value is not None or name in names})
+
+        own = inspect.getdoc(forward) or ""
+        shared = [
+            f"    {name}: {text}"
+            for group, text in entries
+            for name in group.split(", ")
+            if name in names and f"\n    {name}:" not in own
+        ]
+        without_unset.__doc__ = "\n".join([own, *shared])
+        return cast(Forward, without_unset)
+
+    return decorate
+
+
 @dataclass
 class BaseOutput(ModelOutput):
     last_hidden_state: Tensor
@@ -27,7 +58,7 @@ class BaseOutput(ModelOutput):
     attentions: Attentions | None = None
 
 
-def passed_on(base: Any) -> dict[str, Any]:
+def passed_on(base: BaseOutput) -> dict[str, Any]:
     """The fields that every head takes from its base model's output, which may also be one of transformers'."""
     return {"mems": base.mems, "hidden_states": base.hidden_states, "attentions": base.attentions}
 
@@ -65,33 +96,3 @@ class LanguageModelOutput(LogitsOutput):
         if key in ("logits", "prediction_scores") and self.logits is None:
             raise KeyError(f"{key}: with labels, an adaptive softmax computes the logits only if output_logits=True.")
         return super().__getitem__("logits" if key == "prediction_scores" else key)
-
-
-@dataclass
-class SpanOutput(ModelOutput):
-    loss: Tensor | None = None
-    start_logits: Tensor | None = None
-    end_logits: Tensor | None = None
-    mems: Memory | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
-    attentions: Attentions | None = None
-
-
-@dataclass
-class BeamSpanOutput(ModelOutput):
-    """The best starts [B, starts], and the best ends of each: end j of start i is at `i * end_n_top + j`."""
-
-    loss: Tensor | None = None
-    start_top_log_probs: Tensor | None = None
-    start_top_index: Tensor | None = None
-    end_top_log_probs: Tensor | None = None
-    end_top_index: Tensor | None = None
-    cls_logits: Tensor | None = None
-    mems: Memory | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
-    attentions: Attentions | None = None
-
-    def to_tuple(self) -> tuple[Any, ...]:
-        """With a loss, transformers' tuple has no beams. They can still be read by name."""
-        names = ("loss", "mems", "hidden_states", "attentions")
-        return tuple(self[name] for name in self if self.loss is None or name in names)

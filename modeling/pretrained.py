@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
@@ -39,6 +40,8 @@ class RecurrentPreTrainedModel(PrivatePushes, PreTrainedModel):
 
     def post_init(self) -> None:
         """Initialise and tie the weights. A subclass calls this at the end of its constructor."""
+        if self.base_model is not self and hasattr(self, "update_memory"):
+            raise TypeError("Nothing would call a head's update_memory. Override it in a subclass of the base model.")
         for prefix, module in self.named_modules():
             if not hasattr(module, "reset_parameters"):
                 for name, parameter in module.named_parameters(prefix, recurse=False):
@@ -91,6 +94,24 @@ class RecurrentPreTrainedModel(PrivatePushes, PreTrainedModel):
                 if "_is_hf_initialized" not in vars(parameter):
                     (init.zeros_ if name in ("bias", "cluster_bias") else self._draw)(parameter)
         super()._init_weights(module)
+
+
+class RecurrentBaseModel(RecurrentPreTrainedModel):
+    """What the two base models share."""
+
+    def update_memory(self, layer: int, memory: Tensor, states: Tensor, mem_len: int | None) -> Tensor:
+        """What a layer remembers after a segment: [B, any length, C]. Override it for a memory of your own.
+
+        It gets no padding, and a row that was reset starts as in a first call. The papers' rule below has a faster
+        form in `Recurrence`, which runs unless this method is overridden.
+
+        Args:
+            layer: The layer's index.
+            memory: [B, M, C] what this method returned for the segment before, or else the initial memory.
+            states: [B, T, C] the layer's inputs in this segment.
+            mem_len: The length that this call asks for. None means all.
+        """
+        return torch.cat([memory, states], dim=1)[:, -(mem_len or 0) :]
 
 
 def _reset_missing_parameters(module: Any) -> None:

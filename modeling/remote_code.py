@@ -13,11 +13,13 @@ from pathlib import Path
 
 GENERATED_MARK = "# Generated from the transformers-xl package (Apache-2.0). Saving here again replaces this file.\n"
 IS_REMOTE_CODE = not __name__.startswith("transformers_xl.")
+SHIPPED_MODULES = (__name__, "transformers_xl.")
+"""How the names of this package's modules begin, here or in a joined file."""
 
 
 def is_shipped(definition: object) -> bool:
     """Whether a class or a function is this package's own, here or in a joined file, and not a user's."""
-    return definition.__module__ == __name__ or definition.__module__.startswith("transformers_xl.")
+    return definition.__module__.startswith(SHIPPED_MODULES)
 
 
 def save_code(entry: Path, folder: Path, name: str) -> Path:

@@ -1,3 +1,4 @@
+import json
 import os
 
 # evaluate ignores HF_HUB_OFFLINE, and datasets would report each load to the Hub.
@@ -52,6 +53,7 @@ def hub(monkeypatch, tmp_path_factory):
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
         monkeypatch.setattr("transformers.utils.hub._hf_api", HfApi(), raising=False)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.endpoint)  # For `file_exists` and the like.
         monkeypatch.setenv("HF_TOKEN", "dummy")
         yield server
 
@@ -73,3 +75,15 @@ def replicas(tmp_path_factory):
     for name, write in REPLICAS.items():
         write(folder / name)
     return folder
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Saves a text, or a list of objects as JSON Lines."""
+
+    def save(name, content):
+        text = content if isinstance(content, str) else "\n".join(map(json.dumps, content))
+        (tmp_path / name).write_text(text, encoding="utf-8", newline="")
+        return tmp_path / name
+
+    return save

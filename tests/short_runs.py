@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 from helpers import story
 from safetensors.torch import load_file
 from transformers import DefaultFlowCallback
@@ -73,4 +75,12 @@ def weights(folder="out"):
 
 
 def contents(folder="out"):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+    }
+
+
+def stopped(job, step=3, **options):
+    with after_step(step, lambda _: signal.raise_signal(signal.SIGTERM)), pytest.raises(KeyboardInterrupt) as stop:
+        run(job, **options)
+    return str(stop.value)

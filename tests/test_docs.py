@@ -12,10 +12,10 @@ import shutil
 
 import pytest
 from helpers import REFERENCE, ROOT, python, shared, story
+from task_files import data_of
 
 import transformers_xl as xl
 from transformers_xl.cli import commands
-from transformers_xl.reading.task_data import TaskData
 from transformers_xl.tasks.catalogue import TASKS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,11 +27,11 @@ def workplace(replicas, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     shutil.copytree(replicas, tmp_path, dirs_exist_ok=True)
-    for name in ("train.txt", "valid.txt"):
-        (tmp_path / name).write_text(story(200))
-    for name in ("train.csv", "valid.csv", "new.csv"):
+    for seed, name in enumerate(("train.txt", "valid.txt")):
+        (tmp_path / name).write_text(story(200, seed))
+    for seed, name in enumerate(("train.csv", "valid.csv", "new.csv")):
         (tmp_path / name).write_text(
-            "review,stars\n" + "".join(f"{line},{len(line) % 3}\n" for line in story(8).splitlines())
+            "review,stars\n" + "".join(f"{line},{len(line) % 3}\n" for line in story(8, seed).splitlines())
         )
     shutil.copytree(REFERENCE / "txl-tf-wt103", tmp_path / "tf_wt103")
     shutil.copytree(REFERENCE / "xlnet-tf-classifier", tmp_path / "exp/mnli")
@@ -70,17 +70,18 @@ def write_splits(folder, rows):
 
 
 def test_the_glue_example(workplace, monkeypatch, capsys):
-    rows = TaskData(TASKS["mrpc"], shared("glue/MRPC")).parts("validation", 12)[""]
+    rows = data_of("mrpc", shared("glue/MRPC")).read("validation", 12)[""].examples
     write_splits(
         workplace / "nyu-mll/glue/mrpc",
-        [{"sentence1": r["text"], "sentence2": r["text_pair"], "label": int(r["label"])} for r in rows],
+        [{"sentence1": r.text, "sentence2": r.text_pair, "label": int(r.gold)} for r in rows],
     )
     (workplace / "nyu-mll/glue/README.md").write_text("---\nconfigs:\n- config_name: mrpc\n  data_dir: mrpc\n---\n")
     assert "eval_f1" in example("glue.py", monkeypatch, capsys)
 
 
 def test_the_squad_example(workplace, monkeypatch, capsys):
-    write_splits(workplace / "rajpurkar/squad", TaskData(TASKS["squad"], shared("squad")).parts("validation", 6)[""])
+    rows = TASKS["squad"].with_targets(data_of("squad", shared("squad")).read("validation", 6)[""].examples, [])
+    write_splits(workplace / "rajpurkar/squad", [row.inputs | {"answers": row.target} for row in rows])
     assert "'f1'" in example("squad.py", monkeypatch, capsys)
 
 

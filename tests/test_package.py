@@ -8,6 +8,7 @@ import sys
 import tarfile
 import tomllib
 import zipfile
+from collections import Counter
 from itertools import chain
 from pathlib import Path
 
@@ -18,6 +19,12 @@ from transformers import AutoTokenizer
 import transformers_xl as xl
 
 PARTS = ("modeling", "tokenization", "conversion")
+LAYERS = (
+    *("modeling", "tokenization", "files", "options", "native", "quantization", "tables", "hub", "loading"),
+    *("inference", "training", "language", "tasks", "conversion", "serving", "integrations", "cli"),
+    *("__init__.py", "__main__.py"),
+)
+"""Lowest first."""
 TRANSFORMERS_STACK = {
     "torch",
     "transformers",
@@ -64,6 +71,8 @@ def test_the_sdist_holds_the_tests_and_its_wheel_every_source_file_under_one_nam
     python("-m", "build", "--no-isolation", "--outdir", tmp_path, checkout, CC="false", CXX="false")  # No compiler.
     (wheel,), (sdist,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
     expected = {"/".join(path) for path in SOURCES.values()} | {"transformers_xl/py.typed"}
+    expected |= {str(file.relative_to(ROOT)) for file in ROOT.glob("transformers_xl/native/csrc/*")}
+    assert "-py3-none-" in wheel.name
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
     with tarfile.open(sdist) as archive:
         shipped = {name.partition("/")[2] for name in archive.getnames()}
@@ -91,24 +100,40 @@ def test_every_package_that_is_imported_is_declared():
     assert not undeclared, "Declare these in pyproject.toml."
 
 
-def test_imports_point_one_way():
-    allowed = {
-        "modeling": ("modeling.",),
-        "tokenization": ("tokenization.", "modeling.remote_code.", "modeling.privacy."),
-        "conversion": ("conversion.", "hub.cards.", "hub.model_files.", "modeling.", "saving.", "tokenization."),
-    }
-    wrong = []
-    for file, (_, part, *_) in SOURCES.items():
-        for name in imports(file):
-            package, _, inner = name.partition(".")
-            if package != "transformers_xl":
-                is_right = part not in PARTS[:2] or package in TRANSFORMERS_STACK | sys.stdlib_module_names
-            elif part in allowed:
-                is_right = inner.startswith(allowed[part])
-            else:
-                is_right = part in ("cli", "__main__.py") or inner.split(".")[0] != "cli"
-            wrong += [] if is_right else [f"{file.relative_to(ROOT)} imports {name}"]
+def test_each_folder_imports_only_from_those_below_it():
+    """Imports inside functions, and those for type checkers, count too."""
+    assert {path[1] for path in SOURCES.values()} == set(LAYERS), "Give each folder its place in LAYERS."
+    upward = [
+        f"{file.relative_to(ROOT)} imports {name}"
+        for file, (_, layer, *_) in SOURCES.items()
+        for name in imports(file)
+        if name.split(".")[0] == "transformers_xl"
+        and [*name.split("."), "__init__.py"][1] not in LAYERS[: LAYERS.index(layer) + 1]
+    ]
+    assert not upward
+
+
+def test_remote_code_needs_only_what_transformers_brings():
+    shared = tuple(f"transformers_xl.modeling.{name}." for name in ("remote_code", "privacy", "plain_guard"))
+    wrong = [
+        f"{file.relative_to(ROOT)} imports {name}"
+        for file, (_, layer, *_) in SOURCES.items()
+        for name in (imports(file) if layer in PARTS[:2] else ())
+        if not name.startswith((f"transformers_xl.{layer}.", *shared))
+        and name.split(".")[0] not in TRANSFORMERS_STACK | sys.stdlib_module_names
+    ]
     assert not wrong
+
+
+def test_no_folder_is_crowded():
+    assert max(Counter(file.parent for file in SOURCES).values()) <= 16
+
+
+def test_the_tests_mirror_the_source_and_none_imports_another():
+    tests = list((ROOT / "tests").rglob("test_*.py"))
+    assert {file.relative_to(ROOT).parts[1] for file in tests if file.parent.name != "tests"} <= {*LAYERS, "stored"}
+    helpers = [file for file in (ROOT / "tests").glob("*/*.py") if file not in tests]
+    assert not [f"{file} imports {name}" for file in tests + helpers for name in imports(file) if name[:5] == "test_"]
 
 
 def test_the_base_install_needs_no_extra():

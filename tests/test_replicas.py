@@ -96,11 +96,13 @@ def test_train_then_fine_tune(replica, tmp_path):
         assert logits(folder, AutoModelForSequenceClassification).shape == (1, 2)
 
 
-@pytest.mark.parametrize("name", [WT103, XLNET])
-def test_sst2_on_the_real_data(name, replicas, tmp_path, capsys):
+@pytest.mark.parametrize("start", [("--preset", "transfo-xl-tiny"), ("--model", XLNET)])
+def test_sst2_on_the_real_data(start, replicas, tmp_path, capsys, monkeypatch):
+    """The replica of WikiText-103's model knows too few words for real text."""
+    monkeypatch.chdir(replicas)
     task = ["--task", "sst2", "--data-dir", shared("glue/SST-2")]
     short = ["--max-steps", 2, "--max-train-samples", 64]
-    trained = run_cli(capsys, "finetune", "--model", replicas / name, *task, *short, "--output-dir", tmp_path)
+    trained = run_cli(capsys, "finetune", *start, *task, *short, "--output-dir", tmp_path)
     again = run_cli(capsys, "evaluate", "--model", tmp_path, *task)
     assert again["examples"] == 872 and again["accuracy"] == trained["accuracy"]
 

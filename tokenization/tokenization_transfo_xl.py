@@ -2,9 +2,9 @@
 
 import inspect
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -15,12 +15,10 @@ from transformers.tokenization_utils_tokenizers import TokenizersBackend
 from ..modeling.remote_code import is_shipped, save_code
 from .added_tokens import AddedTokenFinder
 from .base import HANDLED_OPTIONS, RecurrentTokenizer
-from .counting import BYTE_SYMBOLS, count_bytes, count_characters, count_words
+from .counting import BYTE_SYMBOLS, check_words_are_apart, count_bytes, count_characters, count_words, is_punctuated
 from .line_ends import set_line_marks, set_pair_separator
 from .pickled_vocabulary import misread_as_latin_1, read_vocabulary
-from .unknown_tokens import pack_hashes, symbol_hash, unpack_hashes
-from .word_joining import join_words
-from .word_rules import word_normalizer, word_splitter
+from .word_rules import join_words, word_normalizer, word_splitter
 
 UNITS = ("word", "char", "byte")
 VERSION_4_OPTIONS = ("delimiter", "language", "max_size", "min_freq", "never_split", "special", "vocab_file")
@@ -33,6 +31,14 @@ _WHERE_FILES_ARE = ("cache_dir", "force_download", "local_files_only", "proxies"
 PAD = "<pad>"
 MAX_SPLIT_SHARE = 1 / 5
 """If the rules for running text would split more of a vocabulary's words, they are not its rules."""
+ASSUMED_CUT_SHARE = 0.5
+"""For a vocabulary that release 0.3.0 cut, which did not store the share."""
+
+
+def without_cut_words(settings: dict[str, Any]) -> dict[str, Any]:
+    """A tokenizer's saved settings, less the hashes of the cut words that release 0.3.0 stored. They can be guessed."""
+    kept = {name: value for name, value in settings.items() if name != "cut_symbols"}
+    return kept if kept == settings else {"cut_share": ASSUMED_CUT_SHARE} | kept
 
 
 class TransfoXLTokenizer(RecurrentTokenizer):
@@ -53,6 +59,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             Without them, characters may have an `eos_token` after each line, as words do.
         encode_newlines: Whether a newline in running text becomes the `eos_token`, as it does in a corpus.
         separate_pairs: Whether a line end stands between the two texts of a pair.
+        cut_share: The share of its own corpus's tokens that the vocabulary leaves out, to keep to a size.
         **kwargs: Those of every transformers tokenizer. A corpus line begins with `bos_token` and ends with
             `eos_token`, if they are set.
     """
@@ -70,6 +77,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         keep_newlines: bool = True,
         encode_newlines: bool = True,
         separate_pairs: bool = True,
+        cut_share: float = 0.0,
         **kwargs: Any,
     ) -> None:
         if unit not in UNITS:
@@ -84,7 +92,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             lines = Path(listing).read_text(encoding="utf-8-sig").split("\n")
             vocab = list(dict.fromkeys(words[0] for words in map(str.split, lines) if words))
         self.unit, self.lower_case, self.corpus_split = unit, bool(lower_case), corpus_split
-        self.space_symbol, self.keep_newlines = space_symbol, keep_newlines
+        self.space_symbol, self.keep_newlines, self.cut_share = space_symbol, keep_newlines, cut_share
         self._encode_newlines, self._separate_pairs = encode_newlines, separate_pairs
         if kwargs.get("tokenizer_object") is None and kwargs.get("tokenizer_file") is None:
             if vocab is None or isinstance(vocab, (str, Path)):
@@ -105,6 +113,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             keep_newlines=keep_newlines,
             encode_newlines=encode_newlines,
             separate_pairs=separate_pairs,
+            cut_share=cut_share,
             **kwargs,
         )
         if (pickle or kwargs.get("tokenizer_file")) and (unit, corpus_split) == ("word", "whitespace"):
@@ -197,6 +206,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         lines = (line.lower() for line in lines) if lower_case else lines
         if unit == "word":
             specials, (counts, corpus_split) = ["<eos>", "<unk>"], count_words(lines)
+            check_words_are_apart(counts)
         elif unit == "char":
             specials, counts, corpus_split = ["<unk>"], count_characters(lines), "whitespace"
         else:
@@ -207,8 +217,10 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         if vocab_size and room < 1:
             raise ValueError(f"A vocabulary of {vocab_size} has no room beside {', '.join(specials + padding)}.")
         options: dict[str, Any] = {"pad_token": PAD} if padding else {}
-        if symbols[room:]:
-            options["cut_symbols"] = pack_hashes(symbols[room:])
+        if symbols[room:]:  # Only this number is kept of them, since rare words may be names or phone numbers.
+            options["cut_share"] = (
+                math.ceil(1000 * sum(map(counts.__getitem__, symbols[room:])) / counts.total()) / 1000
+            )
         tokenizer = cls([*specials, *symbols[:room], *padding], unit, lower_case, corpus_split, **options)
         if unit == "word" and corpus_split == "whitespace":
             tokenizer.protect_vocabulary()
@@ -294,22 +306,6 @@ class TransfoXLTokenizer(RecurrentTokenizer):
     def _marks_lines(self) -> bool:
         return self.unit == "word" or (not self.keep_newlines and self.eos_token is not None)
 
-    def count_cut_symbols(self, text: str) -> int:
-        """How many symbols of a text `from_text` saw, but left out to keep to its `vocab_size`.
-
-        Args:
-            text: A line of a corpus, or running text.
-        """
-        if not self._cut_hashes:
-            return 0
-        text = text.lower() if self.lower_case else text
-        symbols = self.tokenize(text) if self.corpus_split == "rules" else self._split(text, False)
-        return sum(symbol not in self._ids and symbol_hash(symbol) in self._cut_hashes for symbol in symbols)
-
-    @cached_property
-    def _cut_hashes(self) -> frozenset[int]:
-        return unpack_hashes(self.init_kwargs.get("cut_symbols", ""))
-
     def is_spelled_out(self, lines: Sequence[str]) -> bool:
         """Whether lines are enwik8 or text8 as the authors' scripts write them, and not the text itself.
 
@@ -329,10 +325,14 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         """
         if self.unit != "word" or not self._follows_rules:
             return False
+        if self.corpus_split == "rules":
+            return True
+        if self.cut_share and not is_punctuated(lines):  # Its own corpus has unseen words too, such as `3.5` or `Mr.`.
+            return False
         words = [word for line in lines for word in self._split(line, False)]
-        unseen = (word for word in words if word not in self._ids and symbol_hash(word) not in self._cut_hashes)
+        unseen = (word for word in words if word not in self._ids)
         punctuated = (word for word in unseen if _BEFORE_PUNCTUATION.search(word) and len(self._words(word)) > 1)
-        return self.corpus_split == "rules" or sum(1 for _ in punctuated) > len(words) / 100
+        return sum(1 for _ in punctuated) > len(words) / 100
 
     def _added_token_finder(self, is_wanted: bool = True) -> AddedTokenFinder:
         """Without the protected words, which a lookup finds anyway, and the marks, which are text in a corpus."""
@@ -446,7 +446,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         config: Any = kwargs.pop("model_config", {})
         is_language_model = "LMHead" in str(config.get("architectures")) and not config.get("finetuning")
         has_line_ends = is_language_model and not kwargs["pretrained_vocab_file"]
-        kwargs = {"encode_newlines": has_line_ends, "separate_pairs": False} | kwargs
+        kwargs = {"encode_newlines": has_line_ends, "separate_pairs": False} | without_cut_words(kwargs)
         return {name: value for name, value in kwargs.items() if name not in VERSION_4_OPTIONS}
 
     @classmethod

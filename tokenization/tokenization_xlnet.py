@@ -11,6 +11,7 @@ from tokenizers import AddedToken, processors
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES  # type: ignore[attr-defined]
 from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
+from ..modeling.plain_guard import guarded, unguarded, what_stock_lacks
 from .base import NO_LENGTH_LIMIT, RecurrentTokenizer
 from .batch_encoder import BatchEncoder
 from .damaged_files import check_file, read_json_object
@@ -69,6 +70,7 @@ class XLNetTokenizer(RecurrentTokenizer, transformers.XLNetTokenizer):
         named = {"unk_id": unk_id, "do_lower_case": do_lower_case, "remove_space": remove_space}
         options: dict[str, Any] = {**SPECIAL_TOKENS, **named, "keep_accents": keep_accents, **kwargs}
         options |= _by_name(positional)
+        options["padding_side"] = unguarded(options.get("padding_side", self.padding_side))
         self.do_lower_case, self.keep_accents = options["do_lower_case"], options["keep_accents"]
         self.remove_space = options["remove_space"]
         if (options.get("sp_model_kwargs") or {}).get("enable_sampling"):
@@ -137,9 +139,15 @@ class XLNetTokenizer(RecurrentTokenizer, transformers.XLNetTokenizer):
         settings = json.loads(path.read_bytes())
         if settings.get("model_max_length") == NO_LENGTH_LIMIT:  # It would pad each text to a million tokens.
             settings["model_max_length"] = VERY_LARGE_INTEGER
-        is_language_model = model_config.is_file() and b"XLNetLMHeadModel" in model_config.read_bytes()
+        model = json.loads(model_config.read_bytes()) if model_config.is_file() else {}
+        is_language_model = "XLNetLMHeadModel" in (model.get("architectures") or ())
         if is_language_model and settings.get("model_input_names") == XLNetTokenizer.model_input_names:
             del settings["model_input_names"]  # Its `generate` crashes on segment ids. Here they are the default.
+        side = settings["padding_side"]
+        if self.keep_accents and self.encoder_class is OriginalEncoder:
+            settings["padding_side"] = guarded(side, "a tokenizer that keeps accents")
+        elif model.get("model_type") == "xlnet" and what_stock_lacks(model, side) != what_stock_lacks(model):
+            settings["padding_side"] = guarded(side, "a classifier whose pooling skips padding on this side")
         path.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         return super()._save_pretrained(save_directory, file_names, *args, **kwargs)
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from .inference.exporting import export, export_onnx
 from .inference.infilling import fill_blanks
-from .inference.quantization import quantize
 from .inference.scoring import score
 from .integrations.registration import register, restore_stock_xlnet
 from .modeling.memory import Memory
@@ -23,6 +22,7 @@ from .modeling.xlnet.lm_head import XLNetLMHeadModel
 from .modeling.xlnet.model import XLNetModel
 from .modeling.xlnet.pretrained import XLNetPreTrainedModel
 from .modeling.xlnet.qa_heads import XLNetForQuestionAnswering, XLNetForQuestionAnsweringSimple
+from .quantization.quantizing import quantize
 from .tokenization.tokenization_transfo_xl import TransfoXLTokenizer
 from .tokenization.tokenization_xlnet import XLNetTokenizer, XLNetTokenizerFast
 
@@ -31,15 +31,16 @@ _ON_FIRST_USE = {
     "conversion.converter": ["convert"],
     "language.corpus": ["Corpus"],
     "tasks.comparison": ["compare"],
-    "tasks.evaluation": ["evaluate_task"],
     "tasks.finetuning": ["finetune"],
     "hub.pushing": ["push"],
     "language.evaluation": ["evaluate_file"],
     "language.jobs": ["pretrain", "train"],
     "language.memory_trainer": ["MemoryTrainer"],
-    "tasks.metrics": ["EntityMetric", "GlueMetric", "SquadMetric"],
+    "tasks.kinds.answering": ["SquadMetric"],
+    "tasks.kinds.metrics": ["GlueMetric"],
+    "tasks.kinds.tagging": ["EntityMetric"],
     "language.permutation": ["PermutationCollator"],
-    "tasks.prediction": ["predict"],
+    "tasks.jobs": ["evaluate_task", "predict"],
     "tasks.squad": ["SquadFormat"],
     "language.pretraining_examples": ["PermutationObjective"],
     "serving.job": ["export_model"],
@@ -57,10 +58,11 @@ if TYPE_CHECKING:
     from .language.streams import MemoryCarrier, NextTokenObjective, Streams
     from .serving.job import export_model
     from .tasks.comparison import compare
-    from .tasks.evaluation import evaluate_task
     from .tasks.finetuning import finetune
-    from .tasks.metrics import EntityMetric, GlueMetric, SquadMetric
-    from .tasks.prediction import predict
+    from .tasks.jobs import evaluate_task, predict
+    from .tasks.kinds.answering import SquadMetric
+    from .tasks.kinds.metrics import GlueMetric
+    from .tasks.kinds.tagging import EntityMetric
     from .tasks.squad import SquadFormat
 
 __all__ = [

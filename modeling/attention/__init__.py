@@ -1,1 +1,1 @@
-"""Attention as the papers define it: who sees whom (`masks.py`, `resets.py`), and with what weight (`relative.py`)."""
+"""Attention as the papers define it: who sees whom (`masks.py`), and with what weight (`relative.py`)."""

@@ -1,7 +1,6 @@
 """The attention mask. Every masking rule of both models is in `Mask.visible`."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..checks import HostCopy, size
+from ..checks import HostCopy
 
 ALL = slice(None)
 """Every query, or every key. It is no argument's default, because `torch.compile` in 2.10 cannot trace that."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Mask:
     """Where one stream's queries sit among the keys, and which keys they may see.
 
@@ -60,6 +59,18 @@ class Mask:
     If this is set, slot 0 is not part of the memory. It holds one zero state, which stands for all of them.
     """
 
+    def __post_init__(self) -> None:
+        self.key_len = self.memory_len + self.segment_len
+        self.query_len = self.segment_len if self.targets is None else self.targets.shape[1]
+        if isinstance(self.memory_len, Tensor):  # TorchScript's tracer gives sizes as tensors, and keeps no branch.
+            past_len = self.memory_len.clamp(min=self.zero_len)
+        else:
+            past_len = self.zero_len if self.zero_len > self.memory_len else self.memory_len
+        self.distance_range = past_len + self.segment_len, -1 if self.causal else -self.segment_len
+        """The largest and the smallest distance that needs a position key. A later key has a negative distance."""
+        self.shared: dict[object, Any] = {}
+        """What the first layer derives from this mask and leaves for the other layers."""
+
     @classmethod
     def of_padding(
         cls,
@@ -68,13 +79,14 @@ class Mask:
         memory_len: int,
         memory_mask: Tensor | None,
         host_memory_mask: NDArray[np.bool_] | None,
+        transfer: list[HostCopy],
     ) -> "Mask":
         """The mask that hides only the padding of a segment [B, T, C] and of its memory."""
-        batch, length = hidden.shape[0], size(hidden, 1)
+        (batch, length), device = hidden.shape[:2], hidden.device
         if attention_mask is None and memory_mask is None:
-            return cls(memory_len, length, hidden.device)
+            return cls(memory_len, length, device)
         parts = [
-            hidden.new_ones(batch, count, dtype=torch.bool) if part is None else part.to(hidden.device)
+            torch.ones(batch, count, dtype=torch.bool, device=device) if part is None else part.to(device)
             for part, count in ((memory_mask, memory_len), (attention_mask, length))
         ]
         key_mask = torch.cat(parts, dim=1)
@@ -82,10 +94,10 @@ class Mask:
         if attention_mask is None and host_memory_mask is not None:
             on_host = np.concatenate([host_memory_mask, np.ones((batch, length), dtype=bool)], axis=1)
         else:
-            on_host = HostCopy(key_mask).read()
+            on_host = HostCopy(key_mask, transfer).read()
         if on_host is not None and on_host.all():
-            return cls(memory_len, length, hidden.device)
-        return cls(memory_len, length, hidden.device, key_mask=key_mask, host_key_mask=on_host)
+            return cls(memory_len, length, device)
+        return cls(memory_len, length, device, key_mask=key_mask, host_key_mask=on_host)
 
     def skipping_padding(self, only_after_memory: bool = False) -> "Mask":
         """Do not count padding as distance, in all rows or only in those that have a memory."""
@@ -112,6 +124,13 @@ class Mask:
         target_mask = None if sees_self else targets >= 0
         return replace(self, targets=targets.clamp(min=0), target_mask=target_mask, sees_self=sees_self)
 
+    def without_first(self, count: int) -> "Mask":
+        """This mask without the oldest slots of its memory. Any slot for the zero states stays."""
+        first, names = int(self.zero_windows is not None), ("key_mask", "position_ids", "segment_ids", "after_reset")
+        by_slot = {name: one for name in names if (one := getattr(self, name)) is not None}
+        cut: Any = {name: torch.cat([one[:, :first], one[:, first + count :]], dim=1) for name, one in by_slot.items()}
+        return replace(self, memory_len=self.memory_len - count, host_key_mask=None, **cut)
+
     def on(self, device: torch.device) -> "Mask":
         """This mask, for a layer that a `device_map` has put on another GPU."""
         if device not in self.shared:
@@ -119,25 +138,6 @@ class Mask:
             self.shared[device] = replace(self, device=device, **moved)
         mask: Mask = self.shared[device]
         return mask
-
-    @cached_property
-    def shared(self) -> dict[object, Any]:
-        """What the first layer derives from this mask and leaves for the other layers."""
-        return {}
-
-    @property
-    def key_len(self) -> int:
-        return self.memory_len + self.segment_len
-
-    @property
-    def query_len(self) -> int:
-        return self.segment_len if self.targets is None else size(self.targets, 1)
-
-    @property
-    def distance_range(self) -> tuple[int, int]:
-        """The largest and the smallest distance that needs a position key. A later key has a negative distance."""
-        past_len = self.zero_len if self.zero_len > self.memory_len else self.memory_len
-        return past_len + self.segment_len, -1 if self.causal else -self.segment_len
 
     @property
     def is_evenly_spaced(self) -> bool:
@@ -167,7 +167,7 @@ class Mask:
         if self.zero_windows is not None and self.query_windows is not None:
             sees_zeros = self.at_queries(self.zero_windows > self.query_windows, queries)[:, :, None]
             visible = visible | (sees_zeros & (torch.arange(self.key_len, device=self.device)[keys] == 0))
-        return visible | (self._slot_offsets(queries, keys) == 0) if self.sees_self else visible
+        return visible.logical_or(self._slot_offsets(queries, keys) == 0) if self.sees_self else visible
 
     def distances(self, queries: slice, keys: slice) -> Tensor:
         """[B or 1, Q, K] the papers' i - j: how far each key lies before each query."""
@@ -186,7 +186,7 @@ class Mask:
         """The queries' entries [B, Q] of a tensor [B, T or T + 1]. A query past its end takes the last entry."""
         if self.targets is None:
             return by_position[:, : self.segment_len][:, queries]
-        return by_position.gather(1, self.targets[:, queries].clamp(max=size(by_position, 1) - 1))
+        return by_position.gather(1, self.targets[:, queries].clamp(max=by_position.shape[1] - 1))
 
     def _slot_offsets(self, queries: slice, keys: slice) -> Tensor:
         """[B or 1, Q, K] each query's slot minus each key's slot."""
@@ -203,3 +203,57 @@ class Mask:
             rows = perm_mask.gather(1, targets.clamp(max=self.segment_len - 1).expand(-1, -1, self.segment_len))
             rows = rows & (targets < self.segment_len)
         return torch.cat([rows.new_zeros(rows.shape[0], rows.shape[1], self.memory_len), rows], dim=-1)
+
+
+def with_resets(mask: Mask, flags: HostCopy | None, zero_len: int, window_follows_memory: bool) -> Mask:
+    """Hide from each position everything before its latest reset. `flags` [B, T] is true at each new start.
+
+    From there on, a row computes what a first call on the rest of it would.
+    A model that starts from `zero_len` zero states sees those instead. It also sees them in a row whose memory is all
+    padding, as `Memory.reset_rows` leaves it.
+    """
+    memory_len, length = mask.memory_len, mask.segment_len
+    resets = None if flags is None or ((known := flags.read()) is not None and not known.any()) else flags.tensor
+    all_rows_remember = mask.host_key_mask is not None and mask.host_key_mask[:, :memory_len].any(axis=1).all()
+    if zero_len and memory_len and mask.key_mask is not None and not all_rows_remember:
+        is_empty = ~mask.key_mask[:, :memory_len].any(dim=1, keepdim=True)
+        at_start = is_empty & (torch.arange(length, device=mask.device) == 0)
+        resets = at_start if resets is None else resets | at_start
+    if resets is None:
+        return mask
+
+    # One more position, because XLNet may predict the token after the segment.
+    starts = F.pad(resets.long(), (0, 1))
+    is_token = torch.ones_like(starts[:, 1:]) if mask.key_mask is None else mask.key_mask[:, memory_len:].long()
+    resets_so_far, tokens_before = starts.cumsum(dim=1), F.pad(is_token.cumsum(dim=1), (1, 0))
+    # Entry n is the number of tokens before the n-th reset. A running maximum would not export to ONNX.
+    at_resets = F.pad(torch.zeros_like(starts), (0, 1)).scatter_add(1, resets_so_far, tokens_before * starts)
+    since_reset, follows_reset = tokens_before - at_resets.gather(1, resets_so_far), resets_so_far > 0
+
+    old_window = mask.key_len + zero_len if mask.window is None else mask.window
+    new_window = zero_len if window_follows_memory else old_window
+    old_windows = torch.full_like(starts, old_window) if mask.query_windows is None else mask.query_windows
+    mask = replace(
+        mask,
+        window=zero_len if window_follows_memory and zero_len > memory_len else mask.window,
+        query_windows=torch.where(follows_reset, since_reset.clamp(max=new_window), old_windows),
+        after_reset=F.pad(resets_so_far[:, :-1], (memory_len, 0)) == resets_so_far[:, -1:],
+    )
+    if not zero_len:
+        return mask
+    zero_windows = (since_reset + zero_len).clamp(max=new_window).masked_fill(~follows_reset, -1)
+    return replace(_with_slot_for_zeros(mask), zero_len=zero_len, zero_windows=zero_windows)
+
+
+def _with_slot_for_zeros(mask: Mask) -> Mask:
+    """Put one slot of padding before the memory."""
+    assert mask.after_reset is not None
+    key_mask = torch.ones_like(mask.after_reset) if mask.key_mask is None else mask.key_mask
+    return replace(
+        mask,
+        memory_len=mask.memory_len + 1,
+        key_mask=F.pad(key_mask, (1, 0)),
+        host_key_mask=None if mask.host_key_mask is None else np.pad(mask.host_key_mask, ((0, 0), (1, 0))),
+        after_reset=F.pad(mask.after_reset, (1, 0)),
+        position_ids=None if mask.position_ids is None else F.pad(mask.position_ids, (1, 0)),
+    )

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..checks import size
 from .masks import ALL, Mask
 
 WAVELENGTH_BASE = 10_000
@@ -24,6 +23,8 @@ class Biases(NamedTuple):
     """[H, D] the XLNet paper's b."""
     segment_keys: Tensor | None = None
     """[2, H, D] its s: one key for "the same segment", and one for "another segment"."""
+    stacked: tuple[Tensor, Tensor] | None = None
+    """The first three as [3, H, D], and the difference of the two keys, if that was done for all layers at once."""
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Biases, Mask, float], tuple[Tensor, Tensor | None]]
@@ -46,13 +47,8 @@ def encode_distances(distance_range: tuple[int, int], like: Tensor, clamp_len: i
         distances = distances.clamp(-clamp_len, clamp_len)
     # With `bi_data`, half of the rows hold reversed text, where every distance has the other sign.
     distances = torch.stack([distances, -distances]) if bi_data else distances[None]
-    angles = distances[..., None].float() * frequencies(size(like, -1), like.device)
+    angles = distances[..., None].float() * frequencies(int(like.shape[-1]), like.device)
     return torch.cat([angles.sin(), angles.cos()], dim=-1).to(like.dtype)
-
-
-def split_heads(states: Tensor, n_head: int) -> Tensor:
-    """[B, T, H * D] -> [B, H, T, D]"""
-    return states.view(states.shape[0], states.shape[1], n_head, states.shape[2] // n_head).transpose(1, 2)
 
 
 def naive_attention(
@@ -67,14 +63,15 @@ def naive_attention(
 
     Returns the result [B, Q, H * D], with the heads side by side, and the attention weights [B, H, Q, K].
     """
-    mask = mask if mask.device == queries.device else mask.on(queries.device)
     scores = torch.stack(list(score_terms(queries, keys, position_keys, biases, mask).values())).sum(dim=0)
     visible = mask.visible(ALL, ALL)
     if visible is not None:
-        scores = scores.masked_fill(~visible[:, None], torch.finfo(scores.dtype).min)
-    weights = scores.softmax(dim=-1)
-    if visible is not None and not mask.sees_self:  # A query that sees no key would spread its weights evenly.
-        weights = weights * visible[:, None]
+        scores = scores.masked_fill(~visible[:, None], -torch.inf)
+    if visible is None or mask.sees_self:
+        weights = scores.softmax(dim=-1)
+    else:  # A query that sees no key gets weights of zero, where the softmax would give NaN.
+        sees_any = visible[:, None].any(dim=-1, keepdim=True)
+        weights = scores.where(sees_any, 0).softmax(dim=-1) * sees_any
     weights = F.dropout(weights, dropout)
     result = (weights @ values).transpose(1, 2).flatten(2)
     return result, weights if mask.zero_windows is None else weights[..., 1:]
@@ -87,14 +84,14 @@ def score_terms(queries: Tensor, keys: Tensor, position_keys: Tensor, biases: Bi
         content:  (a) q . k + (c) u . k     what the key holds
         position: (b) q . r + (d) v . r     how far back the key lies
     """
-    scale = size(queries, -1) ** -0.5
+    scale = int(queries.shape[-1]) ** -0.5
     content_queries = (queries + biases.content[:, None].to(queries)) * scale
     position_queries = (queries + biases.position[:, None].to(queries)) * scale
 
     # Score each query against each distance once, then pick the distance of each key. This is what the shift of
     # appendix B computes. The clamp only changes keys that are hidden.
     by_distance = scores_by_distance(position_queries, position_keys)
-    columns = (mask.distance_range[0] - mask.distances(ALL, ALL)).clamp(0, size(by_distance, -1) - 1)
+    columns = (mask.distance_range[0] - mask.distances(ALL, ALL)).clamp(0, by_distance.shape[-1] - 1)
     position_term = by_distance.gather(-1, columns[:, None].expand(*queries.shape[:2], -1, -1))
     if mask.zero_windows is not None:
         position_term = torch.cat([zero_states_term(by_distance, mask, ALL), position_term[..., 1:]], dim=-1)
@@ -120,20 +117,9 @@ def zero_states_term(by_distance: Tensor, mask: Mask, queries: slice) -> Tensor:
     Those states have the same key and value. So in the softmax they act as one key, whose term is their logsumexp.
     """
     assert mask.query_windows is not None and mask.zero_windows is not None
-    distances = mask.distance_range[0] - torch.arange(size(by_distance, -1), device=by_distance.device)
+    distances = mask.distance_range[0] - torch.arange(by_distance.shape[-1], device=by_distance.device)
     tokens_end = mask.at_queries(mask.query_windows, queries)[:, None, :, None]
     zeros_end = mask.at_queries(mask.zero_windows, queries)[:, None, :, None]
     is_hidden = (distances <= tokens_end) | (distances > zeros_end)
     total = by_distance.masked_fill(is_hidden, torch.finfo(by_distance.dtype).min / 2).logsumexp(dim=-1, keepdim=True)
     return total.to(by_distance.dtype)
-
-
-def with_head_mask(attend: Attend, factors: Tensor) -> Attend:
-    """`attend`, with each head's result multiplied by its factor [H]."""
-
-    def masked(*arguments: object) -> tuple[Tensor, Tensor | None]:
-        result, weights = attend(*arguments)  # type: ignore[arg-type]
-        by_head = result.unflatten(-1, (len(factors), -1))
-        return (by_head * factors[:, None].to(result)).flatten(2), weights
-
-    return masked

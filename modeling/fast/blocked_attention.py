@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from ..attention.masks import Mask
 from ..attention.relative import Biases, scores_by_distance, zero_states_term
-from ..checks import is_tracing, size
+from ..checks import has_values, is_tracing
 from .cpu_ops import drop
 
 MAX_SHARED_MASK = 2**22
@@ -80,7 +81,7 @@ def block_shape(queries: Tensor, key_len: int) -> tuple[int, int]:
 
 def biased(queries: Tensor, bias: Tensor) -> Tensor:
     """(q + bias) / sqrt(D), for queries [B, H, Q, D] and a bias [H, D], in one pass over the queries."""
-    scale = size(queries, -1) ** -0.5
+    scale = int(queries.shape[-1]) ** -0.5
     return torch.add(bias.unsqueeze(1).to(queries) * scale, queries, alpha=scale)
 
 
@@ -98,12 +99,12 @@ def shift_to_keys(scores: Tensor, key_len: int, first_column: int = 0) -> Tensor
     same run of distances as the one before it, moved by one, so a view with shorter rows does it without a copy.
     A distance past the last column gives a wrong score, which only a causal mask hides.
     """
-    query_len, distance_len = size(scores, -2), size(scores, -1)
+    query_len, distance_len = scores.shape[-2:]
     if not is_tracing():  # One view in place of three, each of which would have its own backward pass.
         strides, offset = (*scores.stride()[:2], scores.stride(2) - 1, 1), query_len - 1 + first_column
         return scores.as_strided((*scores.shape[:3], key_len), strides, int(scores.storage_offset()) + offset)
-    run = scores.flatten(-2).narrow(-1, query_len - 1, query_len * (distance_len - 1))
-    return run.view(*scores.shape[:2], query_len, distance_len - 1).narrow(-1, 0, key_len)
+    run = scores.flatten(-2)[..., query_len - 1 : -1]
+    return run.view(*scores.shape[:2], query_len, distance_len - 1)[..., :key_len]
 
 
 def _attend_block(
@@ -128,7 +129,7 @@ def _attend_block(
     for start in range(0, queries.shape[1], head_count):
         heads = slice(start, start + head_count)
         tensors = [tensor[:, heads] for tensor in (queries, keys, values, position_keys)]
-        own_biases = Biases._make(None if bias is None else bias[..., heads, :] for bias in biases)
+        own_biases = Biases(*(None if bias is None else bias[..., heads, :] for bias in biases[:4]))  # type: ignore[arg-type]
         results.append(_attend(*tensors, own_biases, mask, block, dropout))  # type: ignore[call-arg, arg-type]
     return torch.cat(results, dim=2)
 
@@ -143,24 +144,24 @@ def _attend(
     block: _Block,
     dropout: float,
 ) -> Tensor:
-    scale = size(queries, -1) ** -0.5
-    keys, values = _narrow(keys, *block.keys), _narrow(values, *block.keys)
+    scale = int(queries.shape[-1]) ** -0.5
+    keys, values = (part[:, :, block.keys[0] : block.keys[1]] for part in (keys, values))
     # One kernel adds all the biases. In the layout [B, Q, H, D], the matmuls below need no copy of the queries.
-    stacked, difference = (not is_tracing() and mask.shared.get(id(biases.content))) or _stack(biases, mask)
+    stacked, difference = biases.stacked or _stack(biases, mask)
     biased_queries = queries.transpose(1, 2) + stacked.to(queries)[:, None, None]
     content_queries, position_queries, *segment_queries = biased_queries.unbind()
     content_queries = content_queries.transpose(1, 2)
     shifted = _position_term(position_queries, position_keys, mask, block, scale)
 
     uses_sdpa = _prefers_sdpa(content_queries, keys, values, shifted, dropout)
-    scores = shifted if uses_sdpa else torch.add(shifted, content_queries @ keys.transpose(-1, -2), alpha=scale)
+    scores = shifted if uses_sdpa else shifted + (content_queries * scale) @ keys.transpose(-1, -2)
     # The shifted scores are a view. If it is edited, autograd copies its whole base. And it starts Q - 1 elements into
     # its storage, where CUDA's kernels need a multiple of 16 bytes.
     may_edit_view = queries.is_cpu and not (torch.is_grad_enabled() or is_tracing())
     if block.other_segment is not None:
         step = _by_distance(segment_queries[0], difference.to(queries)[None, :, None], scale)
-        add = Tensor.addcmul_ if may_edit_view or not (uses_sdpa or is_tracing()) else Tensor.addcmul
-        scores = add(scores, step, block.other_segment)
+        add = Tensor.addcmul_ if may_edit_view or not uses_sdpa else Tensor.addcmul
+        scores = scores + step * block.other_segment if is_tracing() else add(scores, step, block.other_segment)
     if block.penalty is not None:
         in_place = may_edit_view or not (scores is shifted or is_tracing())
         scores = scores.add_(block.penalty) if in_place else scores + block.penalty
@@ -169,6 +170,10 @@ def _attend(
 
     if uses_sdpa:
         result = F.scaled_dot_product_attention(content_queries, keys, values, scores, dropout, scale=scale)
+        # That gives zeros for a row of minus infinity, which here is an overflow and must show as NaN.
+        # Only a CPU can look for them without waiting.
+        if result.is_cpu and has_values(result) and not result[..., 0].all():
+            result = torch.add(scores, content_queries @ keys.mT, alpha=scale).softmax(dim=-1) @ values
     else:
         result = drop(scores.softmax(dim=-1), dropout) @ values
     return (result if block.has_visible_key is None else result * block.has_visible_key).transpose(1, 2)
@@ -185,6 +190,8 @@ def _stack(biases: Biases, mask: Mask) -> tuple[Tensor, Any]:
 def _prefers_sdpa(queries: Tensor, keys: Tensor, values: Tensor, scores: Tensor, dropout: float) -> bool:
     """Whether PyTorch's attention kernel works here, and is faster than two matmuls and a softmax."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined]  # It checks its graph against one without gradients.
+        return False
+    if forward_ad._current_level >= 0:  # These kernels have no forward-mode derivative, which `no_grad` leaves on.
         return False
     if queries.device.type in ("cpu", "mps"):  # These kernels have neither dropout nor a gradient for their mask.
         return not (dropout or torch.is_grad_enabled())
@@ -209,7 +216,7 @@ def _position_term(queries: Tensor, position_keys: Tensor, mask: Mask, block: _B
     if not is_tracing() and first == 1 and count + 1 == position_keys.shape[2]:
         # One needless distance is cheaper than the backward pass of a slice.
         return shift_to_keys(_by_distance(queries, position_keys, scale), key_len, first_column=1)
-    return shift_to_keys(_by_distance(queries, position_keys.narrow(2, first, count), scale), key_len)
+    return shift_to_keys(_by_distance(queries, position_keys[:, :, first : first + count], scale), key_len)
 
 
 def _by_distance(queries: Tensor, position_keys: Tensor, scale: float) -> Tensor:
@@ -225,7 +232,7 @@ def _by_distance(queries: Tensor, position_keys: Tensor, scale: float) -> Tensor
 def _expand(mask: Mask, queries: slice, dtype: torch.dtype) -> _Block:
     keys, can_shift = slice(0, mask.key_len), mask.is_evenly_spaced and mask.zero_windows is None
     if mask.causal and can_shift:  # Leave out the keys that the causal mask and the window hide from the whole block.
-        start = 0 if mask.window is None else max(0, mask.memory_len + queries.start - mask.window)
+        start = 0 if mask.window is None or is_tracing() else max(0, mask.memory_len + queries.start - mask.window)
         keys = slice(start, mask.memory_len + queries.stop)
 
     visible = mask.visible(queries, keys)
@@ -243,13 +250,6 @@ def _expand(mask: Mask, queries: slice, dtype: torch.dtype) -> _Block:
         columns = (largest - mask.distances(queries, keys)).clamp(0, largest - smallest)[:, None]
     bounds = (queries.start, queries.stop), (keys.start, keys.stop)
     return _Block(*bounds, penalty, other_segment, has_visible_key, columns)
-
-
-def _narrow(by_key: Tensor, start: int, stop: int) -> Tensor:
-    """Slice [B, H, K, D] by key. Even a slice that takes everything would cost a copy in the backward pass."""
-    if not is_tracing() and stop - start == by_key.shape[2]:
-        return by_key
-    return by_key.narrow(2, start, stop - start)
 
 
 def _even_size(total: int, near: int) -> int:

@@ -1,5 +1,6 @@
 """Faster forms of a matmul and of dropout for CPUs. Each function falls back to the plain PyTorch call."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -33,30 +34,33 @@ class FastDropout(nn.Dropout):
         return drop(input, self.p) if self.training else input
 
 
-def linear_in_parts(layer: nn.Module, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
+def linear_in_parts(layer: nn.Linear, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
     """Cut a layer's outputs into parts of the given sizes, and compute each part from its own inputs."""
-    if (
-        not isinstance(layer, nn.Linear)
-        or type(layer) not in (nn.Linear, FastLinear)
-        or layer.bias is None
-        or not is_bare(layer)
-    ):
+    if type(layer) not in (nn.Linear, FastLinear) or not is_bare(layer) or layer.bias is None:
         return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
     is_large_table = torch.is_grad_enabled() and layer.weight.numel() >= MIN_WEIGHTS
-    if is_large_table and all(_is_large_float32_matmul(rows, layer.weight) for rows in inputs):
+    if is_large_table and all(_is_large_matmul(rows, layer.weight) for rows in inputs):
         return list(_LinearParts.apply(sizes, layer.weight, layer.bias, *inputs))
     # One split joins the parts' gradients once, where each slice would fill a gradient of the whole size.
     return list(map(linear, inputs, layer.weight.split(sizes), layer.bias.split(sizes)))
 
 
+def last_outputs(layer: nn.Linear, inputs: Tensor, parts: int, count: int) -> Sequence[Tensor]:
+    """The last `count` of the equal `parts` of a layer's outputs. Only a plain linear layer can skip the others."""
+    if type(layer) in (nn.Linear, FastLinear) and is_bare(layer) and layer.bias is None:
+        return linear(inputs, layer.weight[layer.out_features // parts * (parts - count) :]).chunk(count, dim=-1)
+    return cast(Tensor, layer(inputs)).chunk(parts, dim=-1)[-count:]
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through the faster matrix library."""
-    if not (_is_large_float32_matmul(inputs, weight) and inputs.numel()):  # oneDNN refuses an empty matrix.
+    if not (_is_large_matmul(inputs, weight) and _is_dense(inputs, weight, bias)):
         return F.linear(inputs, weight, bias)
-    if not torch.is_grad_enabled() and (outputs := Extensions.few_rows_linear(inputs, weight, bias)) is not None:
+    if not torch.is_grad_enabled() and (outputs := Extensions.linear(inputs, weight, bias)) is not None:
         return cast(Tensor, outputs)
     suits_avx2 = weight.is_contiguous() or inputs.numel() <= FEW_TOKENS * weight.shape[1]
-    if not ((USES_ONEDNN if suits_avx2 else USES_ONEDNN_TRANSPOSED) and torch.backends.mkldnn.enabled):
+    uses_onednn = (USES_ONEDNN if suits_avx2 else USES_ONEDNN_TRANSPOSED) and torch.backends.mkldnn.enabled
+    if not uses_onednn or torch.is_autocast_enabled("cpu"):
         return F.linear(inputs, weight, bias)
     if torch.is_grad_enabled():
         return cast(Tensor, _OneDnnLinear.apply(inputs, weight, bias))
@@ -82,17 +86,30 @@ def _is_plain_cpu_tensor(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu
 
 
-def _is_large_float32_matmul(inputs: Tensor, weight: Tensor) -> bool:
-    if is_tracing():
+def is_large(inputs: Tensor, outputs: int) -> bool:
+    """Whether a special matmul can pay, from `inputs` [..., C] to this many outputs."""
+    is_large_product = USES_ONEDNN_TRANSPOSED and inputs.numel() * outputs >= LARGE_PRODUCT
+    return is_large_product or inputs.shape[-1] * outputs >= LARGE_WEIGHT
+
+
+def _is_large_matmul(inputs: Tensor, weight: Tensor) -> bool:
+    """With float32 weights, and either in float32 or as inference under bfloat16 autocast."""
+    is_autocast = torch.is_autocast_enabled("cpu")
+    if is_tracing() or (is_autocast and (torch.is_grad_enabled() or torch.get_autocast_dtype("cpu") != torch.bfloat16)):
         return False
-    is_large_product = USES_ONEDNN_TRANSPOSED and inputs.numel() * len(weight) >= LARGE_PRODUCT
     return (
-        (weight.numel() >= LARGE_WEIGHT or is_large_product)
+        is_large(inputs, len(weight))
         and _is_plain_cpu_tensor(inputs)
         and _is_plain_cpu_tensor(weight)
-        and inputs.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
+        and weight.dtype == torch.float32
+        and inputs.dtype in (torch.float32, torch.bfloat16 if is_autocast else torch.float32)
     )
+
+
+def _is_dense(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """oneDNN refuses an empty matrix, is 40 times as slow on a weight with gaps, and ignores a bias's stride."""
+    has_dense_bias = bias is None or (bias.dtype, bias.shape, bias.stride()) == (weight.dtype, weight.shape[:1], (1,))
+    return inputs.numel() > 0 and (weight.is_contiguous() or weight.t().is_contiguous()) and has_dense_bias
 
 
 def _rows(tensor: Tensor) -> Tensor:

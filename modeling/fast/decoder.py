@@ -3,42 +3,20 @@
 It serves both models, whose attention differs here only in the place of the norm.
 """
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..attention.masks import ALL, Mask
-from ..attention.relative import Biases, split_heads
-from .cached_recurrence import CachedRecurrence
-from .cuda_graph import GraphedSteps
+from ..attention.masks import ALL
+from ..attention.relative import Biases
+from ..attention.segment import Segment, split_heads
+from ..layers import LayerParts
+from ..memory.kv_cache import KVBuffer, KVCache, LayerCache
 from .fast_modules import with_fast_ops
-from .generation_state import Generation
-from .kv_cache import LayerCache
-from .layer_memory import attention_of, project
 
-
-class DecoderLayer(NamedTuple):
-    """The parts of one layer of either model."""
-
-    attention: Any
-    biases: Biases
-    pre_norm: bool
-    feed_forward: Any
-
-    @classmethod
-    def of(cls, layer: Any, shared_biases: Biases | None) -> "DecoderLayer":
-        attention = attention_of(layer)
-        biases = shared_biases or Biases(attention.r_w_bias, attention.r_r_bias)
-        if "pos_ff" in layer._modules:
-            return cls(attention, biases, attention.pre_lnorm, layer.pos_ff)
-        return cls(attention, biases, False, layer.ff)
-
-    def with_fast_ops(self, inputs: Tensor) -> "DecoderLayer":
-        attention, feed_forward = with_fast_ops(self.attention, inputs), with_fast_ops(self.feed_forward, inputs)
-        return self._replace(attention=attention, feed_forward=feed_forward)
+STEPS_PER_CAPTURE = 256
 
 
 class StepInputs(NamedTuple):
@@ -49,78 +27,124 @@ class StepInputs(NamedTuple):
     slot: Tensor
     """[1] where the new token goes."""
     columns: Tensor
-    """[B, Q, S] from `slot_columns`."""
-
-
-def slot_columns(streams: Tensor, masks: Sequence[Mask], largest_distance: int) -> Tensor:
     """[B, Q, S] the index of each slot's position key, or -1 if the slot is hidden."""
-    by_stream = []
-    for mask in masks:
-        columns = (largest_distance - mask.distances(ALL, ALL)).clamp_(0, largest_distance + 1)
-        visible = mask.visible(ALL, ALL)
-        by_stream.append((columns if visible is None else columns.where(visible, -1)).expand(len(streams), -1, -1))
-    return torch.cat(by_stream, dim=1)
 
 
 class Decoder:
-    def __init__(
-        self, layers: Sequence[nn.Module], shared_biases: Biases | None, generation: Generation | None
-    ) -> None:
-        self.layers = [DecoderLayer.of(layer, shared_biases) for layer in layers]
-        wants_graph = generation is not None and generation.wants_cuda_graph
-        self.graph = GraphedSteps(partial(decode_step, self.layers)) if wants_graph else None
+    """`is_reused` says that it will take many steps, so that work before the first one pays."""
 
-    def step(self, recurrence: CachedRecurrence, streams: Tensor, masks: Sequence[Mask]) -> Tensor:
-        """The last stream's output [B, 1, C]. It hands each layer's extended cache to `recurrence`."""
-        assert recurrence.cache is not None
-        keys = [
-            recurrence.all_position_keys(depth, layer.attention, streams) for depth, layer in enumerate(self.layers)
-        ]
-        largest = recurrence.position_keys.encoding.distance_range[0]
-        output, caches = self.compute(streams, masks, recurrence.cache.layers, keys, largest)
-        for cache in caches:
-            recurrence.keep(cache)
-        return output
+    def __init__(
+        self, layers: Sequence[LayerParts], shared_biases: Biases | None, wants_graph: bool, is_reused: bool
+    ) -> None:
+        self.layers, self.is_reused = layers, is_reused
+        self.biases = [shared_biases or layer.attention.biases() for layer in layers]
+        self.graph = GraphedSteps(self) if wants_graph else None
+
+    def step(self, streams: Sequence[Tensor], segment: Segment, cache: KVCache) -> tuple[Tensor, list[LayerCache]]:
+        """The last stream's output [B, 1, C], and each layer's cache with the new token."""
+        hidden, largest, by_stream = torch.cat(list(streams), dim=1), cache.position_keys.encoding.distance_range[0], []
+        for mask in filter(None, (segment.mask, segment.query_mask)):
+            # All distances past `clamp_len` read the same position key, which then stays in the CPU's cache.
+            first = max(0, largest - mask.clamp_len) if mask.clamp_len > 0 else 0
+            columns, visible = (largest - mask.distances(ALL, ALL)).clamp_(first, largest + 1), mask.visible(ALL, ALL)
+            by_stream.append((columns if visible is None else columns.where(visible, -1)).expand(len(hidden), -1, -1))
+        keys = [cache.position_keys.of(depth, layer.attention, hidden) for depth, layer in enumerate(self.layers)]
+        return self.compute(hidden, torch.cat(by_stream, dim=1), cache.layers, keys)
 
     def compute(
-        self,
-        streams: Tensor,
-        masks: Sequence[Mask],
-        caches: list[LayerCache],
-        position_keys: list[Tensor],
-        largest: int,
+        self, streams: Tensor, columns: Tensor, caches: list[LayerCache], position_keys: list[Tensor]
     ) -> tuple[Tensor, list[LayerCache]]:
-        """The output, and the caches with the new token. `largest` is the distance of the first position key."""
-        slot = torch.full((1,), masks[0].memory_len, device=streams.device)
-        inputs = StepInputs(streams, slot, slot_columns(streams, masks, largest))
+        """The output, and the caches with the new token. `streams` may be overwritten."""
+        inputs = StepInputs(streams, torch.full((1,), columns.shape[-1] - 1, device=streams.device), columns)
         if self.graph is not None:
             return self.graph.step(inputs, caches, position_keys)
         caches = [cache.extended(1) for cache in caches]
-        layers = [layer.with_fast_ops(streams) for layer in self.layers]
-        return decode_step(layers, inputs, [cache.parts() for cache in caches], position_keys), caches
+        return decode_step(self, inputs, [cache.parts() for cache in caches], position_keys), caches
 
 
 def decode_step(
-    layers: Sequence[DecoderLayer], inputs: StepInputs, buffers: Sequence[list[Tensor]], position_keys: Sequence[Tensor]
+    decoder: Decoder, inputs: StepInputs, buffers: Sequence[list[Tensor]], position_keys: Sequence[Tensor]
 ) -> Tensor:
     """One step whose shapes depend only on the buffers: each layer's states [B, S, C], keys and values [B, H, S, D]."""
     hidden, slot, columns = inputs
     is_hidden, columns = columns[:, None] < 0, columns[:, None].clamp(min=0)
     has_visible_key = ~is_hidden.all(dim=-1, keepdim=True)
-    for layer, (states, keys, values), by_distance in zip(layers, buffers, position_keys, strict=True):
-        projected = project(layer.attention, hidden, "qkv")
-        queries, new_keys, new_values = (split_heads(part, keys.shape[1]) for part in projected)
+    is_hidden = is_hidden & has_visible_key  # A row of minus infinity would become NaN.
+    by_layer = zip(decoder.layers, decoder.biases, buffers, position_keys, strict=True)
+    for layer, biases, (states, keys, values), by_distance in by_layer:
+        attention, feed_forward = with_fast_ops(layer.attention, hidden), with_fast_ops(layer.feed_forward, hidden)
+        queries, new_keys, new_values = (split_heads(part, keys.shape[1]) for part in attention.project(hidden, hidden))
         states.index_copy_(1, slot, hidden[:, :1].to(states.dtype))
         keys.index_copy_(2, slot, new_keys[:, :, :1].to(keys))
         values.index_copy_(2, slot, new_values[:, :, :1].to(values))
         keys, values, by_distance = keys.to(queries), values.to(queries), by_distance.to(queries)
 
-        content_queries, position_queries = (queries + bias[:, None].to(queries) for bias in layer.biases[:2])
+        content_queries, position_queries = (queries + bias[:, None].to(queries) for bias in biases[:2])
         position_term = torch.einsum("bhqd,hrd->bhqr", position_queries, by_distance[0])
         scores = position_term.gather(-1, columns.expand(*queries.shape[:2], -1, -1)).add_(content_queries @ keys.mT)
-        scores = scores.mul_(keys.shape[-1] ** -0.5).masked_fill_(is_hidden, torch.finfo(scores.dtype).min)
+        scores = scores.mul_(keys.shape[-1] ** -0.5).masked_fill_(is_hidden, -torch.inf)
         heads = (scores.softmax(dim=-1) @ values) * has_visible_key
 
-        hidden = hidden + project(layer.attention, heads.transpose(1, 2).flatten(2), "o")[0]
-        hidden = layer.feed_forward(hidden if layer.pre_norm else layer.attention.layer_norm(hidden))
+        hidden = hidden + attention.output(heads.transpose(1, 2).flatten(2))
+        hidden = feed_forward(hidden if layer.pre_norm else attention.layer_norm(hidden))
     return hidden[:, -1:]
+
+
+class GraphedSteps:
+    """The step as a CUDA graph, so that the GPU does not wait for Python between its many small kernels.
+
+    It is replayed on buffers with spare slots, and captured again when they are full.
+    The graph attends over all slots of the buffers, and its inputs say which ones are visible. It only appends, so the
+    `mems` of earlier steps stay as they are.
+    """
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self.buffers: list[KVBuffer] = []
+        self.position_keys: Sequence[Tensor] = []
+
+    def step(
+        self, inputs: StepInputs, caches: Sequence[LayerCache], position_keys: Sequence[Tensor]
+    ) -> tuple[Tensor, list[LayerCache]]:
+        """The output [B, 1, C] for the `StepInputs`, and each layer's cache with the new token."""
+        is_captured = self._fits(inputs, caches[0], position_keys)
+        start, stop = caches[0][1:] if is_captured else (0, caches[0].stop - caches[0].start)
+        if not is_captured:
+            self._allocate(inputs, caches, position_keys)
+        self.inputs.streams.copy_(inputs.streams)
+        self.inputs.slot.fill_(stop)
+        self.inputs.columns.fill_(-1)[..., start : stop + 1] = inputs.columns
+        if not is_captured:
+            self._run()  # The libraries must start outside the graph. Running a step twice changes nothing.
+            self.replay = record_graph(self._run, inputs.streams.device)
+        self.replay()
+        for buffer in self.buffers:
+            buffer.filled = stop + 1
+        return self.output.clone(), [LayerCache(buffer, start, stop + 1) for buffer in self.buffers]
+
+    def _fits(self, inputs: StepInputs, first: LayerCache, position_keys: Sequence[Tensor]) -> bool:
+        buffer = first.buffer
+        if not self.buffers or buffer is not self.buffers[0] or not first.stop == buffer.filled < buffer.capacity:
+            return False
+        return position_keys[0] is self.position_keys[0] and inputs.streams.shape == self.inputs.streams.shape
+
+    def _allocate(self, inputs: StepInputs, caches: Sequence[LayerCache], position_keys: Sequence[Tensor]) -> None:
+        capacity = caches[0].stop - caches[0].start + STEPS_PER_CAPTURE
+        self.buffers = [LayerCache.copy_of(cache.parts(), 0, layout=(capacity, 0)).buffer for cache in caches]
+        self.position_keys = position_keys
+        for part in (part for buffer in self.buffers for part in buffer.parts):
+            part[..., -STEPS_PER_CAPTURE:, :] = 0  # A weight of zero would not hide a NaN in a spare slot.
+        columns = inputs.columns.new_empty(*inputs.columns.shape[:-1], capacity)
+        self.inputs = StepInputs(inputs.streams.clone(), inputs.slot.clone(), columns)
+
+    def _run(self) -> None:
+        self.output = decode_step(
+            self.decoder, self.inputs, [buffer.parts for buffer in self.buffers], self.position_keys
+        )
+
+
+def record_graph(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        step()
+    return graph.replay

@@ -13,9 +13,9 @@ class Extensions:
 
     decoder: ClassVar[Callable[..., Any] | None] = None
     """Builds a `Decoder` from a model's layers."""
+    triton_attention: ClassVar[Callable[..., Any]] = _never
     # Each of the following returns None for an input that does not suit it.
     attention_kernels: ClassVar[list[Callable[..., Any]]] = []
-    few_rows_linear: ClassVar[Callable[..., Any]] = _never
+    linear: ClassVar[Callable[..., Any]] = _never
     dropout: ClassVar[Callable[..., Any]] = _never
     activate_in_place: ClassVar[Callable[..., Any]] = _never
-    kv_cache_dtype: ClassVar[Callable[..., Any]] = _never

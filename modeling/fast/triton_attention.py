@@ -1,7 +1,7 @@
 """Attention through the kernels of `triton_kernels.py`."""
 
 import os
-from functools import cache
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -11,15 +11,15 @@ from torch import Tensor
 
 from ..attention.masks import Mask
 from ..attention.relative import Biases
-from ..checks import has_values
 from .blocked_attention import biased, blocked_attention, segment_step
+from .fused_attention import KERNELS, Call, Kernel, constant, fused_attention, needs_plain_operators
 
 MIN_QUERIES, MIN_WIDTH, MAX_WIDTH = 2, 16, 128
 SMALLEST_SHARED_MEMORY, HOPPER_SHARED_MEMORY = 99 * 1024, 227 * 1024
 """Of the L4, A10 and RTX cards, which is the least since Ampere, and of the H100."""
 WINNING_QUERIES, WINNING_WIDTH = 2048, 64
 """On an H200, with heads of this width, the kernel ties with the blocked attention at 512 queries and wins at 4,096."""
-KERNELS = ("forward_kernel", "query_gradients_kernel", "key_gradients_kernel")
+PROGRAMS = ("forward_kernel", "query_gradients_kernel", "key_gradients_kernel")
 
 
 class Tile(NamedTuple):
@@ -30,10 +30,8 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tiles(row_bytes: int, shared_memory: int) -> tuple[Tile, ...] | None:
-    """A tile for each kernel, for heads of `row_bytes`, or None if a card with this much memory can hold none."""
-    if shared_memory < SMALLEST_SHARED_MEMORY:
-        return None
+def choose_tiles(row_bytes: int, shared_memory: int) -> tuple[Tile, ...]:
+    """A tile for each kernel, for heads of `row_bytes` on a card with this much memory."""
     if row_bytes > 128:
         return (Tile(32, 8, 1) if row_bytes <= 256 else Tile(16, 4, 1),) * 3
     narrow = Tile(32, 4, 2)
@@ -46,43 +44,38 @@ def triton_attention(
     """What `naive_attention` computes. An input that the kernels do not cover goes to the blocked attention."""
     if not (queries.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
         raise ValueError(f'attn_implementation="triton" needs a GPU, and the model is on {queries.device}.')
-    mask = mask if mask.device == queries.device else mask.on(queries.device)
     is_covered = mask.is_evenly_spaced and mask.zero_windows is None and queries.dtype != torch.float64 and dropout < 1
-    fits_tiles = queries.shape[2] >= MIN_QUERIES and queries.shape[3] <= MAX_WIDTH
-    launch = None
-    if is_covered and fits_tiles and not torch.compiler.is_compiling():
-        launch = Launch.plan(queries, position_keys, mask, dropout)
-    if launch is None:
+    fits_tiles = queries.shape[3] <= MAX_WIDTH and shared_memory(queries.device) >= SMALLEST_SHARED_MEMORY
+    if needs_plain_operators() or not (is_covered and fits_tiles and queries.shape[2] >= MIN_QUERIES):
         return blocked_attention(queries, keys, values, position_keys, biases, mask, dropout)
     steps = queries.new_zeros(queries.shape[:3]) if mask.segment_ids is None else segment_step(queries, biases)[..., 0]
     by_key = (tensor.to(queries.dtype) for tensor in (keys, values, position_keys))
     inputs = biased(queries, biases.content), biased(queries, biases.position), steps.float(), *by_key
-    heads: Tensor = _FusedAttention.apply(launch, *(tensor.contiguous() for tensor in inputs))
+    heads = fused_attention("triton", [tensor.contiguous() for tensor in inputs], mask, dropout)
     return heads.transpose(1, 2).flatten(2), None
 
 
 def triton_attention_if_faster(queries: Tensor, *others: Any) -> Tensor | None:
-    return triton_attention(queries, *others)[0] if kernel_wins(queries) else None
-
-
-def kernel_wins(queries: Tensor) -> bool:
-    """Whether queries [B, H, Q, D] are of the kind on which the kernel was measured to beat the blocked attention."""
-    return (
+    """Only for queries [B, H, Q, D] of the kind on which the kernel was measured to beat the blocked attention."""
+    wins = (
         queries.element_size() == 2
-        and has_values(queries)
-        and queries.shape[2] >= WINNING_QUERIES
-        and queries.shape[3] == WINNING_WIDTH
-        and not torch.are_deterministic_algorithms_enabled()  # Its backward pass adds in no fixed order.
+        and type(queries) is Tensor
         and _is_hopper(queries.device)
+        and not needs_plain_operators()
+        and queries.shape[3] == WINNING_WIDTH
+        and queries.shape[2] >= WINNING_QUERIES
+        and not torch.are_deterministic_algorithms_enabled()  # Its backward pass adds in no fixed order.
         and _triton_starts()
     )
+    return triton_attention(queries, *others)[0] if wins else None
 
 
+@constant
 def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
-@cache
+@constant
 def _triton_starts() -> bool:
     """It needs a C compiler and Python's headers, which many images lack."""
     try:
@@ -97,7 +90,7 @@ def _kernels() -> ModuleType:
     return import_module("transformers_xl.modeling.fast.triton_kernels")
 
 
-@cache
+@constant
 def shared_memory(device: torch.device) -> int:
     """The bytes that one program may use."""
     if device.type != "cuda":
@@ -115,29 +108,30 @@ class Launch(NamedTuple):
     tiles: tuple[Tile, ...]
 
     @classmethod
-    def plan(cls, queries: Tensor, position_keys: Tensor, mask: Mask, dropout: float) -> "Launch | None":
+    def plan(cls, call: Call) -> "Launch":
+        (queries, *_, position_keys), _, mask, dropout, seed = call
         batch, heads, query_len, head_width = queries.shape
         width = max(MIN_WIDTH, 1 << (head_width - 1).bit_length())
         tiles = choose_tiles(width * queries.element_size(), shared_memory(queries.device))
-        if tiles is None:
-            return None
         if "kernels" not in mask.shared:
             mask.shared["kernels"] = _mask_arguments(mask, batch)
         masks, features = mask.shared["kernels"]
-        seed = torch.randint(2**62, (1,), device=queries.device) if dropout else masks[-1]
+        masks = *masks, masks[-1] if seed is None else seed
         flags = sum(on << bit for bit, on in enumerate((*features, dropout > 0)))
         directions, _, distance_len, _ = position_keys.shape
         farthest = mask.key_len if mask.window is None else mask.window
         sizes = heads, query_len, mask.key_len, distance_len, mask.distance_range[0], batch // directions, farthest
-        return cls((*masks, seed), sizes, dropout, {"FLAGS": flags, "D": head_width, "WIDTH": width}, tiles)
+        return cls(masks, sizes, dropout, {"FLAGS": flags, "D": head_width, "WIDTH": width}, tiles)
 
     def run(self, kernel: int, tiled: Tensor, inputs: tuple[Tensor, ...], *others: object) -> None:
-        """Start one of `KERNELS`, with a program for each head and each tile of `tiled` [B, H, length, D]."""
+        """Start one of `PROGRAMS`, with a program for each head and each tile of `tiled` [B, H, length, D]."""
         size, warps, stages = self.tiles[kernel]
         grid = tiled.shape[0] * tiled.shape[1], -(-tiled.shape[2] // size)
         options = {"BLOCK": size, "num_warps": warps, "num_stages": stages, **self.constants}
         with torch.cuda.device_of(tiled):
-            getattr(_kernels(), KERNELS[kernel])[grid](inputs, self.masks, self.sizes, self.dropout, *others, **options)
+            getattr(_kernels(), PROGRAMS[kernel])[grid](
+                inputs, self.masks, self.sizes, self.dropout, *others, **options
+            )
 
 
 def _mask_arguments(mask: Mask, batch: int) -> tuple[tuple[Tensor, ...], tuple[bool, ...]]:
@@ -153,23 +147,24 @@ def _mask_arguments(mask: Mask, batch: int) -> tuple[tuple[Tensor, ...], tuple[b
     return tensors, (mask.causal, *(part is not None for part in (windows, *given[:3])), mask.sees_self)
 
 
-class _FusedAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, launch: Launch, *inputs: Tensor) -> Tensor:
-        output, log_sums = torch.empty_like(inputs[0]), torch.empty_like(inputs[2])
-        launch.run(0, output, inputs, output, log_sums)
-        ctx.launch = launch
-        ctx.save_for_backward(output, log_sums, *inputs)
-        return output
+def _empty_outputs(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The heads' results, and the log of each softmax's sum."""
+    return [like.new_empty(like.shape) for like in (inputs[0], inputs[2])]
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        output, log_sums, *saved = ctx.saved_tensors
-        inputs = tuple(saved)
-        upstream = d_output.contiguous(), log_sums, (d_output.float() * output).sum(dim=-1).contiguous()
-        # Every tile adds to the position keys' gradient, so that one is summed in float32.
-        gradients = *map(torch.empty_like, inputs[:5]), torch.zeros_like(inputs[5], dtype=torch.float32)
-        ctx.launch.run(1, inputs[0], inputs, upstream, gradients)
-        ctx.launch.run(2, inputs[3], inputs, upstream, gradients)
-        return None, *gradients[:5], gradients[5].to(inputs[5].dtype)
+
+def _forward(call: Call) -> None:
+    Launch.plan(call).run(0, call.inputs[0], tuple(call.inputs), *call.outputs)
+
+
+@torch.autograd.function.once_differentiable
+def _backward(call: Call, d_output: Tensor) -> tuple[Tensor, ...]:
+    (output, log_sums), inputs, launch = call.outputs, tuple(call.inputs), Launch.plan(call)
+    upstream = d_output.contiguous(), log_sums, (d_output.float() * output).sum(dim=-1).contiguous()
+    # Every tile adds to the position keys' gradient, so that one is summed in float32.
+    gradients = *map(torch.empty_like, inputs[:5]), torch.zeros_like(inputs[5], dtype=torch.float32)
+    launch.run(1, inputs[0], inputs, upstream, gradients)
+    launch.run(2, inputs[3], inputs, upstream, gradients)
+    return gradients
+
+
+KERNELS["triton"] = Kernel(_empty_outputs, _forward, _backward)

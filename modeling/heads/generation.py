@@ -9,19 +9,21 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedTokenizerBase, StoppingCriteriaList
 from transformers.utils.generic import ModelOutput
 
-from ..fast.dispatch import current_generation, generating
-from ..memory import Memory
+from ..fast.plan import Generation, Hints
+from ..long_rows import evaluation_lengths, takes
+from ..memory.mems import Memory, contents_of, memory_of, with_rows
 from ..padding import padding_first, take_positions
+from ..pretrained import RecurrentBaseModel
 from .memory_recorder import MemoryRecorder
-from .segments import evaluation_lengths
 from .steering import StopStrings, with_own_guidance
 from .turns import after_first_turn, with_only_new_tokens
 
 NOT_FOR_FORWARD = (
     *("cache_position", "next_sequence_length", "position_ids", "logits_to_keep"),
-    *("tokenizer", "resets", "use_mems", "perm_mask", "target_mapping", "mem_len", "segment_len"),
+    *("recorder", "tokenizer", "resets", "use_mems", "perm_mask", "target_mapping", "mem_len", "segment_len"),
 )
 """What transformers passes to every model, and what each step sets itself. All other arguments go to `forward`."""
+SHARED_BY_ALL_STEPS = ("mem_len", "segment_len", "clamp_len", "same_length", "generation")
 
 
 class MemoryGenerationMixin(GenerationMixin):
@@ -31,6 +33,7 @@ class MemoryGenerationMixin(GenerationMixin):
     """
 
     config: Any
+    base_model: Any
     _is_stateful = True  # A sliding memory cannot be wound back, so transformers refuses assisted decoding.
 
     def _next_token_inputs(self, tokens: Tensor) -> dict[str, Any]:
@@ -61,6 +64,7 @@ class MemoryGenerationMixin(GenerationMixin):
         use_cache: bool | None = True,
         cache: None = None,
         past_key_values: None = None,
+        generation: Generation | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
         """Segment ids are accepted, since tokenizers return them, but generated text is all one segment.
@@ -83,10 +87,11 @@ class MemoryGenerationMixin(GenerationMixin):
         else:
             tokens, attention_mask, resets = input_ids[:, -1:], None, None
             lengths.pop("segment_len", None)
-            if context_len and isinstance(mems, Memory) and len(mems._states[0]) > lengths["mem_len"]:
+            if context_len and isinstance(mems, Memory) and contents_of(mems).length > lengths["mem_len"]:
                 mems = Memory(states[-lengths["mem_len"] :] for states in mems)  # The prompt filled a whole segment.
         if use_cache is False and isinstance(mems, Memory):
-            mems = mems._without_kv_cache()
+            past = contents_of(mems)
+            mems = memory_of(past.states, past.mask, past.host_mask)
         inputs = {
             name: tokens,
             "attention_mask": attention_mask,
@@ -96,9 +101,8 @@ class MemoryGenerationMixin(GenerationMixin):
             **lengths,
             **{key: value for key, value in kwargs.items() if value is not None and key not in NOT_FOR_FORWARD},
         }
-        if not is_first_iteration and mems is not None and current_generation(self):
-            for name in inputs.keys() & {"input_ids", "target_positions"}:
-                inputs[name].is_generated = True  # `HostCopy` then skips them, so that the host need not wait.
+        if generation is not None and takes(type(self).forward, "hints"):  # type: ignore[attr-defined]
+            inputs["hints"] = Hints(generation=generation, is_generated=not is_first_iteration and mems is not None)
         return inputs
 
     @classmethod
@@ -117,10 +121,8 @@ class MemoryGenerationMixin(GenerationMixin):
         self, outputs: ModelOutput, model_kwargs: dict[str, Any], *args: object, **kwargs: object
     ) -> dict[str, Any]:
         """transformers feeds back only `cache`. The memory knows the padding, so no mask has to grow with the text."""
-        if generation := current_generation(self):
-            generation.steps += 1
-            if generation.recorder is not None:
-                generation.recorder.record(outputs["mems"])
+        if model_kwargs.get("recorder") is not None:
+            model_kwargs["recorder"].record(outputs["mems"])
         return {**model_kwargs, "mems": outputs["mems"], "attention_mask": None}
 
     def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> Any:
@@ -136,24 +138,9 @@ class MemoryGenerationMixin(GenerationMixin):
         mems = model_kwargs.get("mems")
         if mems is not None and expand_size > 1:
             memory = mems if isinstance(mems, Memory) else Memory(mems)
-            rows = torch.arange(memory._states[0].shape[1]).repeat_interleave(expand_size)
+            rows = torch.arange(contents_of(memory).states[0].shape[1]).repeat_interleave(expand_size)
             model_kwargs["mems"] = memory.select_rows(rows)
         return super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **model_kwargs)  # type: ignore[misc]
-
-    def _reorder_cache(self, mems: Memory, beam_idx: Tensor) -> Memory:
-        """The name by which beam search asks a model to follow its beams."""
-        generation, kv_cache = current_generation(self), mems._kv_cache
-        if generation is None or kv_cache is None or kv_cache.fingerprint is None or not mems._is_private:
-            return mems._changed(lambda part: part.index_select(0, beam_idx.to(part.device)), mems._mask)
-        kv_cache.reorder_last_slots(beam_idx, generation.steps - 1)
-        return mems
-
-    def _update_finished_beams(self, **arguments: Any) -> Any:  # type: ignore[override]
-        """Only here can we see which finished beams are still in the race, and so whose states must be kept."""
-        finished, generation = super()._update_finished_beams(**arguments), current_generation(self)
-        if generation is not None and generation.recorder is not None:
-            generation.recorder.note_finished_beams(finished[2])
-        return finished
 
     def _get_stopping_criteria(
         self,
@@ -173,11 +160,11 @@ class MemoryGenerationMixin(GenerationMixin):
 
     def _sample(self, input_ids: Any, **options: object) -> object:  # type: ignore[override]
         """Wrapped for the reasons of `_decode`."""
-        return self._decode(super()._sample, input_ids, **options)  # type: ignore[misc]
+        return self._decode(GenerationMixin._sample, input_ids, **options)
 
     def _beam_search(self, input_ids: Any, **options: object) -> object:  # type: ignore[override]
         """Wrapped for the reasons of `_decode`."""
-        return self._decode(super()._beam_search, input_ids, **options)  # type: ignore[misc]
+        return self._decode(GenerationMixin._beam_search, input_ids, **options)
 
     def _decode(self, loop: Callable[..., Any], input_ids: Tensor, **options: Any) -> object:
         """Run one of transformers' loops, whose guidance passes a `cache`, and whose last cache belongs to no row."""
@@ -186,19 +173,55 @@ class MemoryGenerationMixin(GenerationMixin):
             if settings.prefill_chunk_size < 1:
                 raise ValueError(f"prefill_chunk_size must be at least 1, not {settings.prefill_chunk_size}.")
             options["segment_len"], settings.prefill_chunk_size = settings.prefill_chunk_size, None
-        lengths = {name: options.get(name) for name in ("mem_len", "segment_len", "clamp_len", "same_length")}
-        options["logits_processor"] = with_own_guidance(options["logits_processor"], settings.num_beams, lengths)
         if mem_len == 0:
             raise ValueError(
                 "generate keeps the text so far in the memory, so mem_len cannot be 0. -1 keeps all of it."
             )
-        wants_cuda_graph = settings.cache_implementation == "static" and settings.num_beams == 1 and input_ids.is_cuda
-        with generating(self, wants_cuda_graph) as generation:
-            if not settings.return_dict_in_generate:
-                return loop(input_ids, **options)
-            limit = self._lengths(options)[0]["mem_len"]
-            recorder = generation.recorder = MemoryRecorder(options["stopping_criteria"], limit, settings.num_beams > 1)
-            return recorder.with_mems(loop(input_ids, **options | {"stopping_criteria": recorder}), input_ids.shape[1])
+        has_beams = settings.num_beams > 1
+        wants_cuda_graph = settings.cache_implementation == "static" and not has_beams and input_ids.is_cuda
+        options["generation"] = Generation(self.base_model, wants_cuda_graph)
+        shared: Any = {name: options.get(name) for name in SHARED_BY_ALL_STEPS}
+        options["logits_processor"] = with_own_guidance(options["logits_processor"], settings.num_beams, shared)
+
+        def read_again(tokens: Tensor, mems: Memory, mask: Tensor) -> Memory:
+            return self(**self.prepare_inputs_for_generation(tokens, mems, **shared) | {"attention_mask": mask}).mems  # type: ignore[operator, no-any-return]
+
+        recorder = None
+        if settings.return_dict_in_generate:
+            is_default = getattr(self.base_model.update_memory, "__func__", None) is RecurrentBaseModel.update_memory
+            limit, again = self._lengths(options)[0]["mem_len"], None if is_default else read_again
+            recorder = MemoryRecorder(options["stopping_criteria"], limit, has_beams, again)
+            options |= {"stopping_criteria": recorder, "recorder": recorder}
+        output = loop(_BeamSearcher(self, recorder) if has_beams else self, input_ids, **options)
+        return output if recorder is None else recorder.with_mems(output, input_ids.shape[1])
+
+
+class _BeamSearcher:
+    """The model, as one beam search sees it. transformers passes no argument of ours to the two methods below."""
+
+    def __init__(self, model: Any, recorder: MemoryRecorder | None) -> None:
+        self.model, self.recorder, self.steps = model, recorder, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name)
+
+    def __call__(self, **inputs: object) -> Any:
+        return self.model(**inputs)
+
+    def _reorder_cache(self, mems: Memory, beam_idx: Tensor) -> Memory:
+        """Let each row continue from its beam. The KV cache of bare layers is this search's own, and is edited."""
+        past, generated, self.steps = contents_of(mems), self.steps, self.steps + 1
+        if past.kv_cache is None or past.kv_cache.fingerprint is None or not past.is_private:
+            return with_rows(mems, beam_idx)
+        past.kv_cache.reorder_last_slots(beam_idx, generated)
+        return mems
+
+    def _update_finished_beams(self, **arguments: Any) -> Any:
+        """Only here can we see which finished beams are still in the race, and so whose states must be kept."""
+        finished = self.model._update_finished_beams(**arguments)
+        if self.recorder is not None:
+            self.recorder.note_finished_beams(finished[2])
+        return finished
 
 
 def keep_positions(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:

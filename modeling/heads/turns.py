@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..memory import Memory
+from ..memory.mems import Memory, contents_of
 
 CACHE_NAMES = ("cache", "past_key_values")
 """What transformers calls the cache, depending on its release."""
@@ -50,9 +50,9 @@ def _without_cache(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _read_tokens(mems: object, input_ids: Tensor, also_compared: int) -> Tensor | None:
     """[B, L] true at the tokens that `mems` has read, or None if `input_ids` does not begin with them."""
-    if not isinstance(mems, Memory) or mems._history is None:
+    if not isinstance(mems, Memory) or (history := contents_of(mems).history) is None:
         return None
-    sequences, read_lens = (part.to(input_ids.device) for part in mems._history)
+    sequences, read_lens = (part.to(input_ids.device) for part in history)
     length = input_ids.shape[1]
     if len(sequences) != len(input_ids) or read_lens.max() + also_compared > length:
         return None

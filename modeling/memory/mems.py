@@ -2,15 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils import _pytree as pytree
 
-from ..checks import HostCopy
-from .padding_marks import is_unedited, mask_from_marks, with_marks
-from .storage import load_states, register_container, save_states
+from ..checks import HostCopy, check_shape, is_tracing
+from ..padding import mask_from_marks, with_marks
+from .kv_cache import KVCache, is_same
+from .storage import load_states, save_states
+
+History = tuple[Tensor, Tensor]
+"""After `generate`: its sequences [B, L], and how many columns [B] of each have been read."""
 
 
 class Memory(Sequence[Tensor]):
@@ -26,30 +33,21 @@ class Memory(Sequence[Tensor]):
             that come from other `mems` keep their padding, and any other states have none.
     """
 
-    _history: tuple[Tensor, Tensor] | None = None
-    """After `generate`: its sequences [B, L], and how many columns [B] of each have been read."""
+    _history: History | None = None
+    _kv_cache: KVCache | None = None
+    _host_mask: NDArray[np.bool_] | None = None
+    """The mask's values, so that `generate` need not read them in every step."""
+    _is_private = False
+    """Private states were never handed out. They may share storage with other `mems`, and nobody can edit them."""
 
     def __init__(self, states: Iterable[Tensor], attention_mask: Tensor | None = None) -> None:
         self._states = list(states)
         self._mask = None if attention_mask is None else attention_mask.bool()
         self._knows_mask = attention_mask is not None
-        # Private states were never handed out. They may share storage with other `mems`, and nobody can edit them.
-        self._is_private = False
-        self._kv_cache: Any = None
-        self._host_mask: Any = None  # The mask's values, so that `generate` need not read them in every step.
-
-    @classmethod
-    def _private(
-        cls, states: Iterable[Tensor], mask: Tensor | None, kv_cache: object = None, host_mask: object = None
-    ) -> "Memory":
-        memory = cls.__new__(cls)
-        memory._states, memory._mask, memory._kv_cache = list(states), mask, kv_cache
-        memory._knows_mask, memory._is_private, memory._host_mask = True, True, host_mask
-        return memory
 
     @property
     def attention_mask(self) -> Tensor | None:
-        """[batch, length], false at padding, or None if there is no padding."""
+        """[batch, length], false at padding, or None if there is none. A shorter layer has the last columns."""
         self._host_mask = None  # The caller may edit the mask.
         if self._knows_mask:
             return self._mask
@@ -95,15 +93,7 @@ class Memory(Sequence[Tensor]):
         Args:
             rows: Their indices, which may repeat, or one boolean for each row.
         """
-        index = self._row_indices(rows)
-
-        def select(part: Tensor) -> Tensor:
-            return part.index_select(0, index.to(part.device))
-
-        selected = self._changed(select, self.attention_mask)
-        if self._history is not None:
-            selected._history = select(self._history[0]), select(self._history[1])
-        return selected
+        return with_rows(self, self._row_indices(rows))
 
     def reset_rows(self, rows: Tensor | Sequence[int]) -> "Memory":
         """This memory with some rows emptied. The next call treats them as it would with no `mems` at all.
@@ -137,13 +127,17 @@ class Memory(Sequence[Tensor]):
         kinds = {f"{depth} layers of width {first.shape[2]}, {first.dtype}, {first.device}" for depth, first in firsts}
         if len(kinds) > 1:
             raise ValueError(f"Memory.cat needs memories of one kind, but got: {'; '.join(sorted(kinds))}.")
-        longest = max(given, key=lambda mems: len(mems._states[0]))
-        empty_row = longest.select_rows([0]).reset_rows([0]) if len(given) < len(listed) else longest
-        joined = [(empty_row if mems is None else mems)._padded_to(len(longest._states[0])) for mems in listed]
-        if not all(mems._valid_kv_cache() and mems._kv_cache.has_same_weights(longest._kv_cache) for mems in joined):
-            joined = [mems._without_kv_cache() for mems in joined]
-        parts = [torch.cat(rows) for rows in zip(*(mems._parts() for mems in joined), strict=True)]
-        mask = torch.cat([mems._full_mask() for mems in joined])
+        empty_row = given[0].select_rows([0]).reset_rows([0]) if len(given) < len(listed) else given[0]
+        joined = [empty_row if mems is None else mems for mems in listed]
+        prints = [cache.fingerprint if (cache := mems._valid_kv_cache()) else None for mems in joined]
+        if prints[0] is None or not all(is_same(prints[0], other) for other in prints):
+            joined = [memory_of(mems._states, mems.attention_mask) for mems in joined]
+        by_memory = [[*mems._parts(), mems._full_mask()] for mems in joined]
+        *parts, mask = (torch.cat(_padded_alike(rows)) for rows in zip(*by_memory, strict=True))
+        for *own_parts, own_mask in by_memory:  # A shorter layer has the end of the one mask.
+            longest = int(own_mask.sum(dim=1).max())
+            if any(own.shape[1] < min(part.shape[1], longest) for own, part in zip(own_parts, parts, strict=True)):
+                raise ValueError("Memory.cat cannot join memories whose layers differ in length in different ways.")
         return joined[0]._with_parts(parts, None if mask.all() else mask)
 
     def to(self, *args: Any, **kwargs: Any) -> "Memory":
@@ -155,9 +149,7 @@ class Memory(Sequence[Tensor]):
         moved, mask = [states.to(*args, **kwargs) for states in self._states], self.attention_mask
         if all(new is old for new, old in zip(moved, self._states, strict=True)):
             return self
-        memory = Memory._private(moved, None if mask is None else mask.to(moved[0].device))
-        memory._history = self._history
-        return memory
+        return memory_of(moved, None if mask is None else mask.to(moved[0].device), history=self._history)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a safetensors file.
@@ -175,7 +167,7 @@ class Memory(Sequence[Tensor]):
             path: The file.
             device: Where to put the tensors.
         """
-        return cls._private(*load_states(path, device))
+        return memory_of(*load_states(path, device))
 
     def _handed_out(self) -> list[Tensor]:
         """The states, as copies that the caller may edit."""
@@ -184,24 +176,13 @@ class Memory(Sequence[Tensor]):
             self._is_private = False
         return self._states
 
-    def _edit_checks(self) -> list[HostCopy]:
-        """For states that were handed out: whether each layer's are still those that the KV cache was made from."""
-        if self._kv_cache is None or self._is_private:
-            return []
-        pairs = zip(self._kv_cache.states(), self._states, strict=True)
-        return [HostCopy(is_unedited(original, copy, self._mask)) for original, copy in pairs]
-
-    def _valid_kv_cache(self, edit_checks: list[HostCopy] | None = None) -> Any:
-        if not all(check.read() for check in (self._edit_checks() if edit_checks is None else edit_checks)):
+    def _valid_kv_cache(self) -> KVCache | None:
+        if self._kv_cache is not None and not self._is_private and not contents_of(self).is_unedited():
             self._kv_cache = None
         return self._kv_cache
 
-    def _without_kv_cache(self) -> "Memory":
-        kv_cache = self._valid_kv_cache()
-        return self if kv_cache is None else Memory._private(kv_cache.states(), self._mask, None, self._host_mask)
-
     def _full_mask(self) -> Tensor:
-        mask, (length, batch, _) = self.attention_mask, self._states[0].shape
+        mask, (length, batch, _) = self.attention_mask, max(states.shape for states in self._states)
         return self._states[0].new_ones(batch, length, dtype=torch.bool) if mask is None else mask
 
     def _row_indices(self, rows: Tensor | Sequence[int]) -> Tensor:
@@ -211,12 +192,6 @@ class Memory(Sequence[Tensor]):
             return torch.arange(batch, device="cpu")[index if index.numel() else index.long()].flatten()
         except IndexError as error:
             raise IndexError(f"mems has {batch} rows: pass their indices, or a boolean for each. ({error})") from None
-
-    def _padded_to(self, length: int) -> "Memory":
-        missing = length - len(self._states[0])
-        if not missing:
-            return self
-        return self._changed(lambda part: F.pad(part, (0, 0) * (part.dim() - 2) + (missing, 0)), self._full_mask())
 
     def _changed(self, change: Callable[[Tensor], Tensor], mask: Tensor | None) -> "Memory":
         """Apply `change`, which makes a new tensor from one of the shape [B, M, ...], to the parts and to `mask`."""
@@ -228,10 +203,127 @@ class Memory(Sequence[Tensor]):
         return kv_cache.parts() if kv_cache else [states.transpose(0, 1) for states in self._states]
 
     def _with_parts(self, parts: list[Tensor], mask: Tensor | None) -> "Memory":
-        if not self._kv_cache:
-            return Memory._private([part.transpose(0, 1) for part in parts], mask)
+        if self._kv_cache is None:
+            return memory_of([part.transpose(0, 1) for part in parts], mask)
         kv_cache = self._kv_cache.with_parts(parts)
-        return Memory._private(kv_cache.states(), mask, kv_cache)
+        return memory_of(kv_cache.states(), mask, kv_cache=kv_cache)
 
 
-register_container(Memory)
+def _padded_alike(parts: Sequence[Tensor]) -> list[Tensor]:
+    """Pad tensors [B, M, ...] on the left, to the longest."""
+    length = max(part.shape[1] for part in parts)
+    return [F.pad(part, (0, 0) * (part.dim() - 2) + (length - part.shape[1], 0)) for part in parts]
+
+
+class Contents(NamedTuple):
+    """How the rest of the package reads a `Memory`, without the copies that users get. Nothing here may be edited."""
+
+    states: list[Tensor]
+    """[M, B, C] for each layer. The list is empty if there is no memory."""
+    length: int = 0
+    mask: Tensor | None = None
+    host_mask: NDArray[np.bool_] | None = None
+    kv_cache: KVCache | None = None
+    history: History | None = None
+    is_private: bool = True
+    is_from_list: bool = False
+    is_even: bool = True
+    """Whether all layers have the same length. If not, `length` and `mask` are those of the longest."""
+
+    def is_unedited(self) -> Tensor:
+        """One boolean: whether states that were handed out still have the tokens that the KV cache was made from."""
+        assert self.kv_cache is not None
+        flags = []
+        for original, copy in zip(self.kv_cache.states(), self.states, strict=True):
+            kinds = [(states.shape, states.dtype, states.device, states.requires_grad) for states in (original, copy)]
+            if kinds[0] != kinds[1]:
+                return original.new_zeros((), dtype=torch.bool)
+            is_equal = (copy == original).all(dim=-1).to(self.states[0].device)
+            flags.append(is_equal if self.mask is None else is_equal | ~self.mask.to(is_equal.device).t())
+        return torch.stack(flags).all()
+
+
+def memory_of(
+    states: Iterable[Tensor],
+    mask: Tensor | None,
+    host_mask: NDArray[np.bool_] | None = None,
+    kv_cache: KVCache | None = None,
+    history: History | None = None,
+) -> Memory:
+    """How the rest of the package makes a `Memory`, from states that nobody will edit."""
+    memory = Memory.__new__(Memory)
+    memory._states, memory._mask, memory._host_mask = list(states), mask, host_mask
+    memory._kv_cache, memory._history, memory._knows_mask, memory._is_private = kv_cache, history, True, True
+    return memory
+
+
+def contents_of(mems: Sequence[Tensor] | None, hidden: Tensor | None = None, depth: int = 0) -> Contents:
+    """None and a list of None mean that there is no memory. It is checked against any embedded input [B, T, C]."""
+    memory = mems if isinstance(mems, Memory) else Memory(() if mems is None else mems)
+    layers = memory._states
+    if not layers or (layers[0] is None and all(states is None for states in layers)):
+        return Contents([])
+    if hidden is not None and len(layers) != depth:
+        raise ValueError(f"mems has {len(layers)} layers, but the model has {depth}.")
+    is_even = True
+    for states in layers:
+        if not isinstance(states, Tensor) or states.dim() != 3:
+            found = list(states.shape) if isinstance(states, Tensor) else type(states).__name__
+            raise ValueError(f"Each entry of mems must be a tensor [length, batch, d_model], but one is {found}.")
+        length, batch, width = states.shape
+        if hidden is not None and batch != hidden.shape[0]:
+            raise ValueError(
+                f"mems has batch size {batch}, but the input has batch size {hidden.shape[0]}. "
+                "Use mems.select_rows(...) to keep some rows, or mems=None to start again."
+            )
+        if hidden is not None and width != hidden.shape[2]:
+            raise ValueError(f"mems has width {width}, but the model has width {hidden.shape[2]}.")
+        if length != layers[0].shape[0]:
+            is_even = False
+    length = length if is_even else max(map(len, layers))
+    mask = memory._mask if memory._knows_mask else mask_from_marks(layers)
+    if mask is not None:
+        check_shape("The attention_mask of mems", mask, batch, length)
+    saved = None if is_tracing() else memory._host_mask, memory._kv_cache, memory._history
+    return Contents(layers, length, mask, *saved, memory._is_private, not memory._knows_mask, is_even)
+
+
+def with_rows(memory: Memory, index: Tensor) -> Memory:
+    """`select_rows` for indices that need no check, and may stay on their GPU."""
+
+    def select(part: Tensor) -> Tensor:
+        return part.index_select(0, index.to(part.device))
+
+    selected = memory._changed(select, memory.attention_mask)
+    selected._history = None if memory._history is None else (select(memory._history[0]), select(memory._history[1]))
+    return selected
+
+
+def _flatten(memory: Memory) -> tuple[list[Tensor], bool]:
+    mask = memory.attention_mask
+    return ([*memory], False) if mask is None else ([*memory, mask], True)
+
+
+def _flatten_with_keys(memory: Memory) -> tuple[list[tuple[Any, Tensor]], bool]:
+    leaves, has_mask = _flatten(memory)
+    keys = [*map(pytree.SequenceKey, range(len(memory))), pytree.GetAttrKey("attention_mask")]
+    return list(zip(keys, leaves, strict=False)), has_mask
+
+
+def _unflatten(leaves: Iterable[Tensor], has_mask: bool) -> Memory:
+    # Tracers rebuild the tree with placeholders for leaves, so nothing here may treat them as tensors.
+    memory = Memory(leaves)
+    memory._mask, memory._knows_mask = memory._states.pop() if has_mask else None, True
+    return memory
+
+
+# Let `torch.load` open a saved `Memory`, and `torch.export` make its tensors inputs and outputs of a graph.
+Memory.__module__ = __name__.removesuffix(".mems")  # Stored files name the class by its package.
+torch.serialization.add_safe_globals([Memory])
+pytree.register_pytree_node(
+    Memory,
+    _flatten,
+    _unflatten,
+    serialized_type_name=f"{Memory.__module__}.Memory",
+    flatten_with_keys_fn=_flatten_with_keys,
+)

@@ -1,18 +1,16 @@
-"""`mems` outside the process: in a safetensors file, in a pickle, and in an exported graph."""
+"""`mems` outside the process: in a safetensors file."""
 
 import shutil
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 FILE_FORMAT = {"content": "mems", "version": "1"}
 """The file holds `states.<layer>` [B, M, C] and perhaps `attention_mask`. A reader ignores any other tensors."""
@@ -27,7 +25,10 @@ def save_states(layers: Sequence[Tensor], mask: Tensor | None, path: str | PathL
     copies[CHECKSUM] = torch.tensor(_checksum(copies))
     path = Path(path).resolve()  # Write through a link.
     with TemporaryDirectory(dir=path.parent) as folder:
-        save_file(copies, Path(folder, "mems"), FILE_FORMAT)
+        try:
+            save_file(copies, Path(folder, "mems"), FILE_FORMAT)
+        except SafetensorError as error:  # A full disk, for example.
+            raise OSError(f"Could not save the memory in {path} ({error}).") from error
         if path.exists():
             shutil.copymode(path, Path(folder, "mems"))
         Path(folder, "mems").replace(path)
@@ -51,9 +52,11 @@ def load_states(path: str | PathLike[str], device: str | torch.device) -> tuple[
         raise ValueError(f"{path} is damaged: the name of a tensor is misspelt.")
     mask = tensors.pop("attention_mask", None)
     layers = [tensors.get(f"states.{depth}", torch.empty(0)) for depth in range(len(tensors))]
-    shapes = {states.shape for states in layers}
+    shapes = {states.shape[::2] for states in layers}  # Layers may differ in length.
     is_whole = len(shapes) == 1 and all(states.dim() == 3 and states.is_floating_point() for states in layers)
-    if not is_whole or (mask is not None and (mask.dtype, mask.shape) != (torch.bool, layers[0].shape[:2])):
+    if not is_whole or (
+        mask is not None and (mask.dtype, mask.shape) != (torch.bool, max(one.shape[:2] for one in layers))
+    ):
         raise ValueError(f"{path} is damaged: its tensors do not form a memory.")
     return [states.to(device).transpose(0, 1) for states in layers], None if mask is None else mask.to(device)
 
@@ -68,32 +71,3 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
 
 def _differ_in_one_character(first: str, second: str) -> bool:
     return len(first) == len(second) and sum(map(str.__ne__, first, second)) == 1
-
-
-def register_container(memory_class: Any) -> None:
-    """Let `torch.load` open a saved `Memory`, and `torch.export` make its tensors inputs and outputs of a graph."""
-
-    def flatten(memory: Any) -> tuple[list[Tensor], bool]:
-        mask = memory.attention_mask
-        return ([*memory], False) if mask is None else ([*memory, mask], True)
-
-    def flatten_with_keys(memory: Any) -> tuple[list[tuple[Any, Tensor]], bool]:
-        leaves, has_mask = flatten(memory)
-        keys = [*map(pytree.SequenceKey, range(len(memory))), pytree.GetAttrKey("attention_mask")]
-        return list(zip(keys, leaves, strict=False)), has_mask
-
-    def unflatten(leaves: Iterable[Any], has_mask: bool) -> object:
-        # Tracers rebuild the tree with placeholders for leaves, so nothing here may treat them as tensors.
-        states = list(leaves)
-        mask = states.pop() if has_mask else None
-        memory = memory_class(states)
-        memory._mask, memory._knows_mask = mask, True
-        return memory
-
-    # Stored files name the class by its package, whichever file defines it.
-    memory_class.__module__ = memory_class.__module__.removesuffix(".mems")
-    name = f"{memory_class.__module__}.Memory"
-    torch.serialization.add_safe_globals([memory_class])
-    pytree.register_pytree_node(
-        memory_class, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
-    )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..checks import IGNORE_INDEX, HostCopy
-from ..fast.cpu_ops import linear_in_parts
+from ..fast.cpu_ops import linear, linear_in_parts
 from ..fast.large_table import embedding_table
 from ..heads.losses import precise
 from .config import TransfoXLConfig
@@ -39,7 +39,7 @@ class Projections(nn.ParameterList):
         """From the width of table `index` to the model's, or back."""
         if not len(self):
             return rows
-        return F.linear(rows, self[index] if to_model else self[index].T)
+        return linear(rows, self[index] if to_model else self[index].T)
 
 
 class _NoSingleTable(Tensor):
@@ -77,18 +77,10 @@ class _NoSingleTable(Tensor):
 class AdaptiveEmbedding(nn.Module):
     def __init__(self, config: TransfoXLConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.num_embeddings, self.embedding_dim = config, config.vocab_size, config.d_model
         shapes = _table_shapes(config)
         self.emb_layers = nn.ModuleList(embedding_table(rows, width) for rows, width in shapes)
         self.emb_projs = Projections(config, [width for _, width in shapes])
-
-    @property
-    def num_embeddings(self) -> int:
-        return self.config.vocab_size
-
-    @property
-    def embedding_dim(self) -> int:
-        return self.config.d_model
 
     @property
     def weight(self) -> Tensor:
@@ -208,7 +200,7 @@ class AdaptiveSoftmax(nn.Module):
         if len(self.out_layers) == len(states):
             logits = [layer(rows) for layer, rows in zip(self.out_layers, states, strict=True)]
         else:
-            logits = linear_in_parts(self.out_layers[0], states, [len(ids) for ids in self.config.clusters])
+            logits = linear_in_parts(cast(nn.Linear, self.out_layers[0]), states, list(map(len, self.config.clusters)))
         if len(logits) > 1:
             logits[0] = torch.cat([logits[0], F.linear(states[0], self.cluster_weight, self.cluster_bias)], dim=-1)
         return [precise(part) for part in logits]

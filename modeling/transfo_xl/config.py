@@ -61,7 +61,7 @@ class TransfoXLConfig(RecurrentConfig):
         tgt_len: The segment length that the model was trained or is usually evaluated with, if known.
         evaluation: The options that `evaluate` uses by default, where they differ from training: `tgt_len`, `mem_len`,
             `clamp_len`, `same_length`, `reset_documents`, `spelled_out`. `generate` and `score` use the first four.
-        segment_len: If set, each head reads a longer input in segments of this length, with memory.
+        segment_len: If set, the model reads a longer input in segments of this length, with memory.
         init: The distribution of new weights: `normal` or `uniform`.
         init_std: The standard deviation of the normal one.
         init_range: The bound of the uniform one.
@@ -117,6 +117,8 @@ class TransfoXLConfig(RecurrentConfig):
         self.vocab_size = kwargs.pop("n_token", self.vocab_size)
         if kwargs.get("ext_len"):  # The authors' option, which all their published models leave at 0.
             raise ValueError(f"ext_len must be 0, not {kwargs['ext_len']}. Use mem_len for a longer context.")
+        if kwargs.get("add_cross_attention"):
+            raise ValueError("add_cross_attention is not supported: Transformer-XL attends only to its own text.")
         if self.cutoffs is None:
             self.cutoffs = [cutoff for cutoff in WIKITEXT_CUTOFFS if self.adaptive and cutoff < self.vocab_size]
         self.cutoffs = list(self.cutoffs)
@@ -126,13 +128,13 @@ class TransfoXLConfig(RecurrentConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        """Read a saved config. Its `ext_len` is dropped, because the program that saved it ignored that too.
+        """Read a saved config. `ext_len` and `add_cross_attention` are dropped, since its writer ignored them too.
 
         Args:
             config_dict: The content of `config.json`.
             **kwargs: Fields to override. They also replace what `evaluation` says about them.
         """
-        saved = {name: value for name, value in config_dict.items() if name != "ext_len"}
+        saved = {name: value for name, value in config_dict.items() if name not in ("ext_len", "add_cross_attention")}
         if saved.get("evaluation"):
             saved["evaluation"] = {name: value for name, value in saved["evaluation"].items() if name not in kwargs}
         return super().from_dict(saved, **kwargs)

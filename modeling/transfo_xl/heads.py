@@ -1,23 +1,21 @@
 """Transformer-XL's heads."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ..checks import IGNORE_INDEX, HostCopy, check_ids, check_shape, check_tokens, is_tracing, padding_mask
-from ..fast.dispatch import reading_only
+from ..checks import IGNORE_INDEX, HostCopy, check_ids, check_shape, padding_mask
 from ..fast.fast_modules import with_fast_ops
-from ..heads.arguments import head_of
+from ..fast.plan import Hints
+from ..heads.classifying import classify_rows, classify_tokens
 from ..heads.generation import MemoryGenerationMixin, keep_positions
-from ..heads.long_documents import classify_in_segments
-from ..heads.long_rows import read_in_segments
-from ..heads.losses import class_loss, classification_loss, mean_loss, one_per_row, only_where
-from ..heads.segments import classifies_in_segments, refuse_in_segments, segment_len_for
-from ..outputs import LanguageModelOutput, LogitsOutput, passed_on
+from ..heads.losses import mean_loss, only_where
+from ..long_rows import Inputs, Rows, read_once, read_rows, segment_len_for
+from ..outputs import LanguageModelOutput, LogitsOutput, head_of, passed_on
 from ..padding import last_token, take_positions
 from ..remote_code import IS_REMOTE_CODE
 from .adaptive import AdaptiveSoftmax
@@ -101,6 +99,7 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         segment_len: int | None = None,
         clamp_len: int | None = None,
         same_length: bool | None = None,
+        hints: Hints | None = None,
         **shifted: Tensor | None,
     ) -> LanguageModelOutput:
         """Predict each next token. `logits` are normalised log-probabilities.
@@ -114,23 +113,24 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
             output_logits: Whether to return logits. By default yes, except that an adaptive softmax with labels skips
                 them in training, and also in evaluation if it has more than 65,536 words.
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
-            segment_len: Overrides the config for this call. -1 reads the input in one piece.
             **shifted: Only `shift_labels`.
         """
         shift_labels = shifted.pop("shift_labels", None)
         if shifted:
             raise TypeError(f"{type(self).__name__}.forward() got an unexpected keyword argument {min(shifted)!r}")
-        inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
-        options: dict[str, Any] = {"use_cache": use_cache, "mem_len": mem_len, "detach_mems": detach_mems}
-        overrides = {"clamp_len": clamp_len, "same_length": same_length}
-        options |= {name: value for name, value in overrides.items() if value is not None}
+        rows = Rows(input_ids, inputs_embeds, attention_mask, resets=resets)
+        inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems)
+        inputs = inputs._replace(head_mask=head_mask, clamp_len=clamp_len, same_length=same_length)
+        hints = hints or Hints()
         name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
         targets = None
         if given is not None:
-            check_shape(name, given, *check_tokens(input_ids, inputs_embeds, self.config))
-            targets = HostCopy(next_tokens(given, shift_labels is not None, attention_mask, resets))
-        base = _read_rows(self, inputs, attention_mask, resets, options, segment_len)
+            check_shape(name, given, *rows.tokens(self.config).shape[:2])
+            targets = HostCopy(next_tokens(given, shift_labels is not None, attention_mask, resets), hints.transfer)
+        base = read_rows(self.transformer, inputs, hints, segment_len)
         hidden, size = base.last_hidden_state, self.config.vocab_size
+        if not self.config.cutoffs:  # `set_output_embeddings` may have brought a larger layer.
+            size = getattr(self.crit.out_layers[0], "out_features", size)
         if targets is not None:
             check_ids(name, targets, size, f"the vocabulary has {size} tokens", IGNORE_INDEX)
         if output_logits is None:
@@ -143,30 +143,6 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
         loss = mean_loss(losses, targets.tensor, num_items_in_batch)
         losses = losses[:, :-1] if shift_labels is None else losses
         return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **passed_on(base))
-
-
-def _read_rows(
-    model: Any,
-    inputs: tuple[Any, ...],
-    attention_mask: Tensor | None,
-    resets: Tensor | None,
-    options: dict[str, Any],
-    segment_len: int | None = None,
-) -> Any:
-    """The base model's output, from one call or from one for each segment. `inputs` are its first arguments."""
-    input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states = inputs
-    batch, length = check_tokens(input_ids, inputs_embeds, model.config)
-    segment_len = segment_len_for(model, inputs_embeds if input_ids is None else input_ids, segment_len)
-    if segment_len is None:
-        return model.transformer(*inputs, attention_mask=attention_mask, resets=resets, **options, return_dict=True)
-    by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "resets": resets}
-    each = {
-        "head_mask": head_mask,
-        "output_attentions": output_attentions,
-        "output_hidden_states": output_hidden_states,
-    }
-    mask = padding_mask(attention_mask, None, batch, length)
-    return read_in_segments(model.transformer, segment_len, by_token, mask, mems, options | each, is_tracing())
 
 
 def next_tokens(labels: Tensor, are_shifted: bool, attention_mask: Tensor | None, resets: Tensor | None) -> Tensor:
@@ -218,32 +194,24 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
             output_segments: Also return `segment_logits` and `segment_lengths`, if the input is read in segments.
         """
-        batch, length = check_tokens(input_ids, inputs_embeds, self.config)
-        mask = text = padding_mask(attention_mask, None, batch, length)
-        if text is None and input_ids is not None and self.config.pad_token_id is not None:
+        rows = Rows(input_ids, inputs_embeds, attention_mask, resets=resets)
+        is_text = rows.is_token(self.config)
+        if is_text is None and input_ids is not None and self.config.pad_token_id is not None:
             # The pad token may also be a real symbol, such as `<unk>`, so it is padding only at the two ends.
-            tokens_so_far = (input_ids != self.config.pad_token_id).long().cumsum(dim=1)
-            tokens_before = F.pad(tokens_so_far[:, :-1], (1, 0))
-            mask = tokens_so_far > 0  # No token can see the pads after it, which transformers 4 leaves in `mems`.
-            text = mask & (tokens_before < tokens_so_far[:, -1:])
-        targets = None if labels is None else HostCopy(one_per_row(labels))
-        if classifies_in_segments(self, inputs_embeds if input_ids is None else input_ids):
-            refuse_in_segments(head_mask=head_mask, resets=resets, output_attentions=output_attentions or None)
-            by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
-            each = {"mem_len": mem_len, "output_hidden_states": output_hidden_states, "detach_mems": detach_mems}
-            return classify_in_segments(
-                self, by_token, text, mems, 0, each, targets, num_items_in_batch, not is_tracing(), output_segments
-            )
-        if text is None:
-            text = cast(Tensor, inputs_embeds if input_ids is None else input_ids).new_ones(batch, length)
-        inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
-        options = {"attention_mask": mask, "use_cache": use_cache, "mem_len": mem_len, "resets": resets}
-        last = last_token(text)
-        with reading_only(self.transformer, last):
-            base = self.transformer(*inputs, **options, detach_mems=detach_mems, return_dict=True)
-        logits = self.score(take_positions(base.last_hidden_state, last[:, None])[:, 0])
-        loss = None if targets is None else classification_loss(logits, targets, self.config, num_items_in_batch)
-        return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
+            tokens_so_far = (rows.tokens(self.config) != self.config.pad_token_id).long().cumsum(dim=1)
+            is_text = (tokens_so_far > 0) & (F.pad(tokens_so_far[:, :-1], (1, 0)) < tokens_so_far[:, -1:])
+            # No token can see the pads after it. In one piece they stay in `mems`, as in transformers 4.
+            rows = rows._replace(attention_mask=is_text if segment_len_for(self, rows) else tokens_so_far > 0)
+        inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems)
+
+        def read(piece: Inputs, hints: Hints, is_segment: bool) -> LogitsOutput:
+            tokens, mask = piece.rows.tokens(self.config), piece.rows.attention_mask if is_segment else is_text
+            hints.read_positions = last = last_token(tokens.new_ones(tokens.shape[:2]) if mask is None else mask)
+            base = read_once(self.transformer, piece._replace(head_mask=head_mask), hints)
+            logits = self.score(take_positions(base.last_hidden_state, last[:, None])[:, 0])
+            return LogitsOutput(logits=logits, **passed_on(base))
+
+        return classify_rows(self, read, inputs, 0, labels, num_items_in_batch, output_segments)
 
 
 class TransfoXLForTokenClassification(TransfoXLPreTrainedModel):
@@ -286,11 +254,6 @@ class TransfoXLForTokenClassification(TransfoXLPreTrainedModel):
             labels: [B, T] classes, or -100. Padding is ignored.
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
         """
-        inputs = input_ids, mems, head_mask, inputs_embeds, output_attentions, output_hidden_states
-        options = {"use_cache": use_cache, "mem_len": mem_len, "detach_mems": detach_mems}
-        is_token = padding_mask(attention_mask, None, *check_tokens(input_ids, inputs_embeds, self.config))
-        targets = None if labels is None else HostCopy(only_where(is_token, labels))
-        base = _read_rows(self, inputs, attention_mask, resets, options)
-        logits = self.classifier(base.last_hidden_state)
-        loss = None if targets is None else class_loss(logits, targets, num_items_in_batch)
-        return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
+        rows = Rows(input_ids, inputs_embeds, attention_mask, resets=resets)
+        inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems)
+        return classify_tokens(self, inputs._replace(head_mask=head_mask), labels, num_items_in_batch)

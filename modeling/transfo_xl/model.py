@@ -2,23 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch.nn import functional as F
 
-from ..attention.masks import Mask
-from ..attention.relative import Attend, Biases, encode_distances, naive_attention, split_heads, with_head_mask
-from ..attention.resets import with_resets
-from ..checks import HostCopy, check_ids, check_resets, check_tokens, has_values, padding_mask
-from ..fast.attention import ATTENTION_KERNELS
-from ..fast.dispatch import choose_fast_path, with_kv_cache_in_generate
-from ..layers import VariationalDropout, drop_words, mark_used
-from ..memory import Memory
-from ..memory.recurrence import Recurrence, as_memory
+from ..attention.masks import Mask, with_resets
+from ..attention.relative import Biases
+from ..attention.segment import Segment
+from ..checks import HostCopy, check_ids, check_resets, check_tokens, padding_mask
+from ..config import check_mem_len
+from ..fast.cpu_ops import last_outputs
+from ..fast.plan import Hints, Plan
+from ..layers import Layer, LayerParts, VariationalDropout, embed
+from ..long_rows import Inputs, Rows, read_own_rows, segment_len_for
+from ..memory.mems import Contents, contents_of
+from ..memory.recurrence import LayerMemory
 from ..outputs import BaseOutput, honours_return_dict
-from ..pretrained import config_fields
+from ..pretrained import RecurrentBaseModel, config_fields
 from .adaptive import AdaptiveEmbedding
 from .config import TransfoXLConfig
 from .pretrained import StoredFrequencies, TransfoXLPreTrainedModel
@@ -44,40 +46,39 @@ class TransfoXLAttention(nn.Module):
             self.r_r_bias = nn.Parameter(torch.empty(config.n_head, config.d_head))
 
     def forward(
-        self,
-        hidden: Tensor,
-        memory: Any,
-        positions: Tensor,
-        mask: Mask,
-        attend: Attend,
-        shared_biases: Biases | None,
-        residual: bool = True,
-    ) -> tuple[Tensor, Any, Tensor | None]:
+        self, hidden: Tensor, memory: LayerMemory, segment: Segment, residual: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Dai et al., section 3.3: queries come from the segment, and keys and values from the memory and the segment.
-
-        Args:
-            hidden: [B, T, C]
-            memory: [B, M, C] this layer's earlier inputs, or an object of the fast path that has their keys and values.
-            positions: [1, R, C] the encoded distances.
 
         Returns the new states [B, T, C], the context from which the next memory is cut, and any attention weights.
         """
-        if isinstance(memory, Tensor):
-            context = torch.cat([memory.to(hidden), hidden], dim=1)
-            projected = self.qkv_net(self.layer_norm(context) if self.pre_lnorm else context)
-            queries, keys, values = split_heads(projected, 3 * self.n_head).chunk(3, dim=1)
-            queries = queries[:, :, memory.shape[1] :]
-            position_keys = split_heads(self.r_net(positions), self.n_head)
-        else:
-            context, queries, keys, values, position_keys = memory.attention_inputs(self, hidden, hidden, positions)
-
-        biases = shared_biases or Biases(self.r_w_bias, self.r_r_bias)
-        dropout = self.dropatt.p if self.dropatt.training else 0.0
-        attended, weights = attend(queries, keys, values, position_keys, biases, mask, dropout)
+        context = memory.context(hidden)  # The paper's [SG(m), h].
+        queries, keys, values = self.project(hidden, context)
+        by_key = memory.all_keys(self, hidden, keys, values, segment)
+        biases, dropout = segment.shared_biases or self.biases(), self.dropatt.p if self.dropatt.training else 0.0
+        attended, weights = segment.attend(segment.updated(queries), by_key, biases, segment.mask, dropout)
         output = self.drop(self.o_net(attended))
         if residual:
-            output = hidden + output if self.pre_lnorm else self.layer_norm(hidden + output)
+            output = segment.updated(hidden) + output
+            output = output if self.pre_lnorm else self.layer_norm(output)
         return output, context, weights
+
+    def project(self, hidden: Tensor, context: Tensor) -> Sequence[Tensor]:
+        """The queries of `hidden`, which is the end of `context`, and the keys and values of all of that."""
+        queries, keys, values = self.qkv_net(self.layer_norm(context) if self.pre_lnorm else context).chunk(3, dim=-1)
+        return queries[:, context.shape[1] - hidden.shape[1] :], keys, values
+
+    def keys_and_values(self, states: Tensor) -> Sequence[Tensor]:
+        return last_outputs(self.qkv_net, self.layer_norm(states) if self.pre_lnorm else states, 3, 2)
+
+    def position_keys(self, encodings: Tensor) -> Tensor:
+        return cast(Tensor, self.r_net(encodings))
+
+    def output(self, attended: Tensor) -> Tensor:
+        return cast(Tensor, self.o_net(attended))
+
+    def biases(self) -> Biases:
+        return Biases(self.r_w_bias, self.r_r_bias)
 
 
 class TransfoXLFeedForward(nn.Module):
@@ -100,7 +101,7 @@ class TransfoXLFeedForward(nn.Module):
         return output
 
 
-class TransfoXLLayer(GradientCheckpointingLayer):
+class TransfoXLLayer(Layer):
     """Attention over memory and segment (`dec_attn`), then the feed-forward network (`pos_ff`).
 
     A subclass may write its own `forward(hidden, *context)`. It calls `dec_attn(hidden, *context)` once, and returns
@@ -116,18 +117,26 @@ class TransfoXLLayer(GradientCheckpointingLayer):
         self.dec_attn = TransfoXLAttention(config)
         self.pos_ff = TransfoXLFeedForward(config)
 
-    def forward(self, hidden: Tensor, *context: object) -> tuple[Tensor, Any, Tensor | None]:
+    def forward(self, hidden: Tensor, memory: LayerMemory, segment: Segment) -> tuple[Tensor, Tensor, Tensor | None]:
         """Update the states of a segment.
 
         Args:
             hidden: [B, T, C]
-            *context: The memory, the positions and the mask, for `dec_attn`.
+            memory: This layer's earlier inputs.
+            segment: The mask and the encoded distances.
         """
-        hidden, remembered, weights = self.dec_attn(hidden, *context)
-        return self.pos_ff(hidden), remembered, weights
+        hidden, context, weights = self.dec_attn(hidden, memory, segment)
+        return self.pos_ff(hidden), context, weights
+
+    def parts(self) -> LayerParts:
+        attention, net = self.dec_attn, list(getattr(self.pos_ff, "CoreNet", ()))
+        is_usual = len(net) == 5 and type(net[2]) is type(net[4]) is type(attention.drop)
+        dense = (net[0], net[1], net[3]) if is_usual and self.pos_ff.pre_lnorm == attention.pre_lnorm else ()
+        projections = {"qkv": attention.qkv_net, "r": attention.r_net, "o": attention.o_net}
+        return LayerParts(attention, projections, self.pos_ff, dense, attention.pre_lnorm)
 
 
-class TransfoXLModel(TransfoXLPreTrainedModel):
+class TransfoXLModel(TransfoXLPreTrainedModel, RecurrentBaseModel):
     """Transformer-XL without a head.
 
     Args:
@@ -139,7 +148,7 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
 
     def __init__(self, config: TransfoXLConfig) -> None:
         super().__init__(config)
-        self.word_emb: nn.Module = AdaptiveEmbedding(config)
+        self.word_emb: Any = AdaptiveEmbedding(config)
         self.layers = nn.ModuleList(TransfoXLLayer(config) for _ in range(config.n_layer))
         self.pos_emb = StoredFrequencies(config.d_model)
         self.drop = _dropout(config, config.outer_dropout)
@@ -151,7 +160,7 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
-        return self.word_emb
+        return cast(nn.Module, self.word_emb)
 
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.word_emb = value
@@ -175,8 +184,10 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
         detach_mems: bool = True,
         clamp_len: int | None = None,
         same_length: bool | None = None,
+        segment_len: int | None = None,
+        hints: Hints | None = None,
     ) -> BaseOutput:
-        """Read one segment. The heads take the same arguments.
+        """Read one segment, or a longer input in segments. The heads take the same arguments.
 
         Args:
             input_ids: [B, T]
@@ -194,60 +205,68 @@ class TransfoXLModel(TransfoXLPreTrainedModel):
             num_items_in_batch: Not used. Trainer passes it to a wrapper, which may pass on all that it gets.
             detach_mems: False keeps the returned `mems` in the autograd graph, so that later segments train this one.
             clamp_len, same_length: Override the config for this call.
+            segment_len: Overrides the config for this call. -1 reads the input in one piece.
+            hints: What a head or `generate` passes to save work. Leave it out.
         """
-        config = self.config
+        config, hints = self.config, hints or Hints()
         if position_ids is not None:
             raise ValueError("This model has no use for position_ids, since its positions are relative. Leave it out.")
         batch, length = check_tokens(input_ids, inputs_embeds, config)
+        if segment_len != -1 and (segment_len is not None or config.segment_len):
+            rows = Rows(input_ids, inputs_embeds, attention_mask, resets=resets)
+            inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems)
+            inputs = inputs._replace(head_mask=head_mask, clamp_len=clamp_len, same_length=same_length)
+            if segment_len := segment_len_for(self, rows, segment_len):
+                return read_own_rows(self, TransfoXLModel.forward, inputs, segment_len)
         output_attentions = config.output_attentions if output_attentions is None else output_attentions
         output_hidden_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        mem_len = config.mem_len if mem_len is None else mem_len
+        mem_len = config.mem_len if mem_len is None else check_mem_len(config, mem_len)
         clamp_len = config.clamp_len if clamp_len is None else clamp_len
         same_length = config.same_length if same_length is None else same_length
         kept_len = 0 if use_cache is False else None if mem_len < 0 else mem_len
 
-        ids = None if input_ids is None else HostCopy(input_ids)
-        hidden, depth = self.drop(self._embed(input_ids, inputs_embeds)), len(self.layers)
-        memory, memory_padding = as_memory(mems, depth, hidden)
-        if memory is None and config.zero_init_mems and mem_len > 0:
+        # 1. The first states, and the memory.
+        hidden, ids = embed(self.word_emb, input_ids, inputs_embeds, None if hints.is_generated else hints.transfer)
+        if self.training and config.word_dropout and input_ids is not None:
+            hidden = self._drop_words(hidden, input_ids)
+        hidden = self.drop(hidden)
+        past = contents_of(mems, hidden, len(self.layers))
+        if not past.states and config.zero_init_mems and mem_len > 0:
             zeros = hidden.new_zeros(1, batch, config.d_model).expand(mem_len, -1, -1)
-            memory, memory_padding = Memory._private([zeros] * depth, None), (mem_len, None, None)
-        needs_plain_layers = output_attentions or output_hidden_states or head_mask is not None
-        fast_path = choose_fast_path(self, self.layers, self.drop, [hidden], memory, kept_len, needs_plain_layers)
+            past = Contents([zeros] * len(self.layers), mem_len)
+        shows_layers = output_attentions or output_hidden_states or head_mask is not None
+        plan = Plan(self, self.layers, self.drop, [hidden], past, kept_len, hints, shows_layers)
 
-        reset_flags = None if resets is None else check_resets(resets, hidden)
-        mask = Mask.of_padding(hidden, padding_mask(attention_mask, None, batch, length), *memory_padding)
+        # 2. Who sees whom. The values that need a check reach the host here, all at once.
+        reset_flags = None if resets is None else HostCopy(check_resets(resets, hidden), hints.transfer)
+        is_token = padding_mask(attention_mask, None, batch, length)
+        mask = Mask.of_padding(hidden, is_token, past.length, past.mask, past.host_mask, hints.transfer)
         mask = self._causal_mask(mask, reset_flags, mem_len, clamp_len, same_length)
         if ids is not None:
-            check_ids("input_ids", ids, config.vocab_size, f"the vocabulary has {config.vocab_size} tokens")
-        recurrence = Recurrence(memory, hidden, depth, mask, kept_len, None, detach_mems)
-        attend = naive_attention if output_attentions else ATTENTION_KERNELS[config._attn_implementation]
+            check_ids("input_ids", ids, self.word_emb.num_embeddings, "the vocabulary has {} tokens")
         shared_biases = None if config.untie_r else Biases(self.r_w_bias, self.r_r_bias)
-        if fast_path is not None:
-            return BaseOutput(*fast_path.run(recurrence, attend, shared_biases))
+        segment, recurrence = plan.prepare(Segment(mask, shared_biases=shared_biases), detach_mems, output_attentions)
+        if (decoded := plan.decode(segment, recurrence)) is not None:  # One token, from a KV cache.
+            return BaseOutput(decoded, recurrence.next_mems())
 
-        recurrence = with_kv_cache_in_generate(self, recurrence)
-        positions = self.drop(encode_distances(mask.distance_range, hidden, clamp_len))
-        hidden_states, attentions = [hidden] if output_hidden_states else [], []
-        for index, (layer, past) in enumerate(zip(self.layers, recurrence.memories, strict=True)):
-            own_attend = attend if head_mask is None else with_head_mask(attend, head_mask.expand(depth, -1)[index])
-            hidden, context, weights = layer(hidden, past, positions, mask, own_attend, shared_biases)
-            recurrence.keep(context)
+        # 3. The layers. What each one is given becomes its next memory.
+        hidden, hidden_states, attentions = segment.pack(hidden), [hidden] if output_hidden_states else [], []
+        for index, (layer, memory, own_segment) in enumerate(plan.steps(segment)):
+            if head_mask is not None:
+                own_segment = replace(own_segment, head_factors=head_mask.expand(len(self.layers), -1)[index])
+            hidden, context, weights = layer(hidden, memory, own_segment)
+            recurrence.keep(memory, context, own_segment)
             hidden_states += [hidden] if output_hidden_states else []
             attentions += [weights] if output_attentions else []
-        last = self.drop(hidden)
-        return BaseOutput(last, recurrence.next_mems(), tuple(hidden_states) or None, tuple(attentions) or None)
+        # If the last layer computed only the position that a head reads, that state stands at all of them.
+        last, mems = self.drop(hidden).expand(-1, length, -1), recurrence.next_mems(past.is_from_list)
+        return BaseOutput(last, mems, tuple(hidden_states) or None, tuple(attentions) or None)
 
-    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
-        if input_ids is None:
-            assert inputs_embeds is not None
-            return mark_used(inputs_embeds, *self.word_emb.parameters())
-        if has_values(input_ids):  # They are checked later. Until then, a wrong one must not crash the GPU.
-            input_ids = input_ids.clamp(0, self.config.vocab_size - 1)
-        embedded: Tensor = self.word_emb(input_ids)
-        if self.training and self.config.word_dropout:
-            return drop_words(embedded, input_ids, self.config.vocab_size, self.config.word_dropout)
-        return embedded
+    def _drop_words(self, embedded: Tensor, input_ids: Tensor) -> Tensor:
+        """Drop each word of the vocabulary wherever it occurs in [B, T, C] (Merity et al., 2017, section 4.3)."""
+        count = getattr(self.word_emb, "num_embeddings", self.config.vocab_size)
+        is_kept = F.dropout(embedded.new_ones(count, 1), self.config.word_dropout)
+        return embedded * is_kept[input_ids.clamp(0, count - 1).to(embedded.device)]
 
     def _causal_mask(
         self, padding: Mask, resets: HostCopy | None, mem_len: int, clamp_len: int, same_length: bool

@@ -102,7 +102,7 @@ class TransfoXLPreTrainedModel(RecurrentPreTrainedModel):
             head = cast(nn.Linear, softmax.out_layers[table])
             softmax.out_layers[table] = self._get_resized_lm_head(head, rows, mean_resizing=mean_resizing)
         config.cutoffs = [cutoff + growth * (index >= cluster) for index, cutoff in enumerate(config.cutoffs or [])]
-        config.vocab_size = size
+        config.vocab_size = embedding.num_embeddings = size
         self.tie_weights()
         return embedding
 

@@ -1,13 +1,15 @@
 """XLNet's config."""
 
+import json
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
 from transformers.models.xlnet import configuration_xlnet as stock
 
 from ..config import RecurrentConfig
-
-POOLING_HEADS = ("XLNetForSequenceClassification", "XLNetForMultipleChoice")
+from ..plain_guard import WITHOUT_HEAD, WITHOUT_POOLING, guarded, unguarded, what_stock_lacks
 
 
 @strict
@@ -38,8 +40,10 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
         same_length: With `uni`, each position sees as many keys as the memory holds, and itself.
         summary_type: Which real token stands for the sequence: `last`, `first` or `cls_index` (the last), or their
             `mean`, or attention over them (`attn`).
-        summary_skips_padding: Whether padding is left out of the summary. transformers pools it like any token, so a
-            head that it saved may have learned to pool a pad. By default this is false for such a head, else true.
+        summary_skips_padding: Whether the head was trained to leave padding out of the summary, as a new one is.
+            transformers pools it like any token. Loading sets this, to `unknown` if the weights have no record.
+        uses_segment_ids: Whether the head was trained with the tokenizer's `token_type_ids`. If not, it ignores them.
+            Loading sets this in the same way.
         summary_use_proj: Whether the summary goes through a linear layer.
         summary_activation: The activation after that, or None.
         summary_last_dropout: The dropout rate of the summary.
@@ -47,8 +51,8 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
         end_n_top: How many ends it keeps for each start.
         soft_answer_start: In training, judge answerability from the expected start state, as the authors' code does
             and as inference must. Otherwise from the state at the true start, as transformers does.
-        segment_len: If set, the sequence and token classifiers read a longer input in segments of this length, with
-            memory. So does the language model, with `uni`.
+        segment_len: If set, the base model and the sequence and token classifiers read a longer input in segments of
+            this length, with memory. So does the language model, with `uni`.
         pad_token_id: The id with which `generate` pads.
         bos_token_id: The id from which it starts without a prompt.
         eos_token_id: The id, or ids, at which it stops.
@@ -57,37 +61,12 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
 
     model_type = "xlnet"
 
-    vocab_size: int = 32_000
-    d_model: int = 1024
-    n_layer: int = 24
-    n_head: int = 16
-    d_inner: int = 4096
-    d_head: int | None = None
-    ff_activation: str = "gelu"
-    attn_type: str = "bi"
-    initializer_range: float = 0.02
-    layer_norm_eps: float = 1e-12
-    dropout: float | int = 0.1
-    mem_len: int | None = 512
-    reuse_len: int | None = None
-    use_mems_eval: bool = True
-    use_mems_train: bool = False
-    bi_data: bool = False
-    clamp_len: int = -1
-    same_length: bool = False
-    summary_type: str = "last"
-    summary_skips_padding: bool | None = None
-    summary_use_proj: bool = True
+    # The other fields are inherited.
+    summary_skips_padding: bool | str | None = None
+    uses_segment_ids: bool | str | None = None
     summary_activation: str | None = "tanh"  # type: ignore[assignment]
-    summary_last_dropout: float | int = 0.1
-    start_n_top: int = 5
-    end_n_top: int = 5
     soft_answer_start: bool = False
     segment_len: int | None = None
-    pad_token_id: int | None = 5
-    bos_token_id: int | None = 1
-    eos_token_id: int | list[int] | None = 2
-    tie_word_embeddings: bool = True
 
     def __post_init__(self, **kwargs: object) -> None:
         # Options of the authors' code, which published configs still list with these values.
@@ -98,6 +77,7 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
                 f"XLNet has no separate dropatt: `dropout` ({self.dropout}) is also the rate for attention."
             )
         super(stock.XLNetConfig, self).__post_init__(**kwargs)  # Its own would round `d_head` down.
+        self.ff_activation = unguarded(self.ff_activation)
         self._require_positive("n_head")
         if self.d_head is None:
             if self.d_model % self.n_head:
@@ -116,8 +96,9 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
         if saved.get("untie_r") is False:  # The saved weights have biases for each layer all the same.
             del saved["untie_r"]
         if "soft_answer_start" in saved:  # Every release of ours writes this field.
-            if any(name in POOLING_HEADS for name in saved.get("architectures") or ()):
-                saved.setdefault("summary_skips_padding", True)
+            for name, without in (("summary_skips_padding", WITHOUT_POOLING), ("uses_segment_ids", WITHOUT_HEAD)):
+                if set(saved.get("architectures") or ()) - without:  # Formats 1 to 3 had only part of the record.
+                    saved.setdefault(name, True)
         elif "transformers_version" in saved or "architectures" in saved:
             if saved.get("mem_len") == 0:  # transformers keeps everything then.
                 saved["mem_len"] = None
@@ -125,7 +106,23 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
                 saved["quantizes_attention"] = False
         return super().from_dict(saved, **kwargs)
 
+    def to_json_file(self, json_file_path: str | PathLike[str], use_diff: bool = True) -> None:
+        """Write the config, so that plain transformers refuses it if it would give other answers.
+
+        Args:
+            json_file_path: The file.
+            use_diff: Leave out the defaults that all configs share.
+        """
+        path, fields = Path(json_file_path), json.loads(self.to_json_string(use_diff))
+        tokenizer = path.with_name("tokenizer_config.json")
+        side = json.loads(tokenizer.read_bytes()).get("padding_side", "left") if tokenizer.is_file() else "left"
+        if lacking := what_stock_lacks(fields, side):
+            fields["ff_activation"] = guarded(self.ff_activation, " and ".join(lacking))
+        path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
     def validate_architecture(self) -> None:
         self._check_shared_fields()
         self._require_one_of("attn_type", "bi", "uni")
         self._require_one_of("summary_type", "last", "first", "mean", "cls_index", "attn")
+        for name in ("summary_skips_padding", "uses_segment_ids"):
+            self._require_one_of(name, True, False, None, "new", "unknown")

@@ -1,28 +1,26 @@
 """XLNet's classification heads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..checks import HostCopy, check_tokens, is_tracing, padding_mask
-from ..fast.dispatch import reading_only
+from ..checks import HostCopy, is_tracing
 from ..fast.layer_kinds import is_bare
-from ..heads.arguments import head_of
-from ..heads.long_documents import classify_in_segments
-from ..heads.losses import class_loss, classification_loss, one_per_row, only_where
-from ..heads.segments import classifies_in_segments, refuse_in_segments
-from ..outputs import BaseOutput, LogitsOutput, passed_on
+from ..fast.plan import Hints
+from ..heads.classifying import classify_rows, classify_tokens
+from ..heads.losses import class_loss, one_per_row
+from ..long_rows import CLOSING_LEN, Inputs, Rows, read_once
+from ..outputs import LogitsOutput, head_of, passed_on
 from .config import XLNetConfig
+from .head_record import XLNetTaskHead, keep_record_in_state_dict, pooled_tokens, with_trained_segment_ids
 from .model import XLNetModel
-from .pooling import XLNetSequenceSummary, keep_pooling_with_weights
-from .pretrained import XLNetPreTrainedModel
-from .reading import read_xlnet_rows
+from .pooling import XLNetSequenceSummary
 
 
-class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenceClassification):
+class XLNetForSequenceClassification(XLNetTaskHead, stock.XLNetForSequenceClassification):
     """Classifies, or regresses on, a summary of the tokens.
 
     Args:
@@ -34,7 +32,7 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenc
         self.num_labels = config.num_labels or 0
         self.transformer = XLNetModel(config)
         self.sequence_summary = XLNetSequenceSummary(config)
-        keep_pooling_with_weights(self)
+        keep_record_in_state_dict(self)
         self.logits_proj = nn.Linear(config.d_model, self.num_labels)
         self.post_init()
 
@@ -68,30 +66,15 @@ class XLNetForSequenceClassification(XLNetPreTrainedModel, stock.XLNetForSequenc
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
             output_segments: Also return `segment_logits` and `segment_lengths`, if the input is read in segments.
         """
-        batch, length = check_tokens(input_ids, inputs_embeds, self.config)
-        mask = padding_mask(attention_mask, input_mask, batch, length)
-        targets = None if labels is None else HostCopy(one_per_row(labels))
-        if classifies_in_segments(self, inputs_embeds if input_ids is None else input_ids):
-            refuse_in_segments(perm_mask=perm_mask, target_mapping=target_mapping, resets=resets)
-            refuse_in_segments(output_attentions=output_attentions or None)
-            by_token = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "token_type_ids": token_type_ids}
-            mem_len = (self.config.mem_len or self.config.segment_len or 0) if mem_len is None else mem_len
-            each = {"mem_len": mem_len, "output_hidden_states": output_hidden_states, "detach_mems": detach_mems}
-            return classify_in_segments(
-                self, by_token, mask, mems, 2, each, targets, num_items_in_batch, not is_tracing(), output_segments
-            )
-        text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
-        switches = use_mems, output_attentions, output_hidden_states
-        options = {"use_cache": use_cache, "mem_len": mem_len, "resets": resets, "detach_mems": detach_mems}
-        read = partial(self.transformer, *text, *switches, **options)
-        tokens = inputs_embeds if input_ids is None else input_ids
-        summary, base = _summarise(self, read, tokens, mask, target_mapping is not None)
-        logits = self.logits_proj(summary)
-        loss = None if targets is None else classification_loss(logits, targets, self.config, num_items_in_batch)
-        return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
+        rows = Rows(input_ids, inputs_embeds, attention_mask, input_mask, token_type_ids, perm_mask, target_mapping)
+        rows = with_trained_segment_ids(self, rows._replace(resets=resets))
+        inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems, use_mems)
+        return classify_rows(
+            self, partial(_logits, self), inputs, CLOSING_LEN, labels, num_items_in_batch, output_segments
+        )
 
 
-class XLNetForMultipleChoice(XLNetPreTrainedModel, stock.XLNetForMultipleChoice):
+class XLNetForMultipleChoice(XLNetTaskHead, stock.XLNetForMultipleChoice):
     """Scores each choice by its summary. The inputs have an axis for the choices after the batch.
 
     Args:
@@ -102,7 +85,7 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel, stock.XLNetForMultipleChoice)
         super().__init__(config)
         self.transformer = XLNetModel(config)
         self.sequence_summary = XLNetSequenceSummary(config)
-        keep_pooling_with_weights(self)
+        keep_record_in_state_dict(self)
         self.logits_proj = nn.Linear(config.d_model, 1)
         self.post_init()
 
@@ -133,40 +116,26 @@ class XLNetForMultipleChoice(XLNetPreTrainedModel, stock.XLNetForMultipleChoice)
             labels: [B] the right choice.
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
         """
-
-        def flat(tensor: Tensor | None, dims: int) -> Tensor | None:
-            return tensor.flatten(0, 1) if tensor is not None and tensor.dim() > dims else tensor
-
         tokens, dims = (input_ids, 3) if inputs_embeds is None else (inputs_embeds, 4)
         if tokens is None or tokens.dim() != dims:
             raise ValueError(
                 "Pass input_ids [batch, choices, length] or inputs_embeds [batch, choices, length, width]."
             )
-        input_ids, attention_mask, input_mask = flat(input_ids, 2), flat(attention_mask, 2), flat(input_mask, 2)
-        perm_mask, target_mapping, inputs_embeds = flat(perm_mask, 3), flat(target_mapping, 3), flat(inputs_embeds, 3)
-        mask = padding_mask(attention_mask, input_mask, *check_tokens(input_ids, inputs_embeds, self.config))
-        text = (
-            input_ids,
-            attention_mask,
-            mems,
-            perm_mask,
-            target_mapping,
-            flat(token_type_ids, 2),
-            input_mask,
-            inputs_embeds,
-        )
-        switches = use_mems, output_attentions, output_hidden_states
-        read = partial(
-            self.transformer, *text, *switches, use_cache=use_cache, mem_len=mem_len, detach_mems=detach_mems
-        )
-        targets = None if labels is None else HostCopy(one_per_row(labels))
-        summary, base = _summarise(self, read, tokens.flatten(0, 1), mask, target_mapping is not None)
-        logits = self.logits_proj(summary).view(tokens.shape[:2])
+        rows = Rows(input_ids, inputs_embeds, attention_mask, input_mask, token_type_ids, perm_mask, target_mapping)
+        by_name = zip(
+            rows._fields, rows, (2, 3, 2, 2, 2, 3, 3), strict=False
+        )  # With the axes that each has without it.
+        flat = {name: one.flatten(0, 1) for name, one, axes in by_name if one is not None and one.dim() > axes}
+        rows, hints = with_trained_segment_ids(self, rows._replace(**flat)), Hints()
+        inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems, use_mems)
+        targets = None if labels is None else HostCopy(one_per_row(labels), hints.transfer)
+        output: Any = _logits(self, inputs, hints, is_segment=False)
+        logits = output.logits.view(tokens.shape[:2])
         loss = None if targets is None else class_loss(logits, targets, num_items_in_batch)
-        return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
+        return LogitsOutput(loss=loss, logits=logits, **passed_on(output))
 
 
-class XLNetForTokenClassification(XLNetPreTrainedModel, stock.XLNetForTokenClassification):
+class XLNetForTokenClassification(XLNetTaskHead, stock.XLNetForTokenClassification):
     """Classifies each token.
 
     Args:
@@ -210,33 +179,24 @@ class XLNetForTokenClassification(XLNetPreTrainedModel, stock.XLNetForTokenClass
             labels: [B, T] classes, or -100. Padding is ignored.
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
         """
-        text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
-        switches = use_mems, output_attentions, output_hidden_states
-        options = {"use_cache": use_cache, "mem_len": mem_len, "resets": resets, "detach_mems": detach_mems}
-        is_token = padding_mask(attention_mask, input_mask, *check_tokens(input_ids, inputs_embeds, self.config))
-        targets = None if labels is None else HostCopy(only_where(is_token, labels))
-        base = read_xlnet_rows(self, (*text, *switches), options)
-        logits = self.classifier(base.last_hidden_state)
-        loss = None if targets is None else class_loss(logits, targets, num_items_in_batch)
-        return LogitsOutput(loss=loss, logits=logits, **passed_on(base))
+        rows = Rows(input_ids, inputs_embeds, attention_mask, input_mask, token_type_ids, perm_mask, target_mapping)
+        rows = with_trained_segment_ids(self, rows._replace(resets=resets))
+        inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems, use_mems)
+        return classify_tokens(self, inputs, labels, num_items_in_batch)
 
 
-def _summarise(
-    model: XLNetForSequenceClassification | XLNetForMultipleChoice,
-    read: Callable[..., BaseOutput],
-    tokens: Tensor | None,
-    mask: Tensor | None,
-    has_targets: bool,
-) -> tuple[Tensor, BaseOutput]:
-    """The summary [B, C], and the output of the base model, which `read` calls."""
-    assert tokens is not None
+def _logits(
+    model: XLNetForSequenceClassification | XLNetForMultipleChoice, inputs: Inputs, hints: Hints, is_segment: bool
+) -> LogitsOutput:
+    """Read one piece, and pool it. A segment's padding is our own, so it is never pooled."""
     summary: Any = model.sequence_summary
+    rows, tokens, options = inputs.rows, inputs.rows.tokens(model.config), {}
     # A user's own pooling takes only the states. PEFT's wrapper for a trained head passes everything on.
-    if type(getattr(summary, "original_module", summary)).forward is not XLNetSequenceSummary.forward:
-        base = read(return_dict=True)
-        return summary(base.last_hidden_state), base
-    mask = mask if model.config.summary_skips_padding and not has_targets else None
-    pooled = None if has_targets else summary.position(tokens.new_ones(tokens.shape[:2]) if mask is None else mask)
-    with reading_only(model.transformer, pooled if is_bare(summary) else None):
-        base = read(return_dict=True)
-    return summary(base.last_hidden_state, attention_mask=mask), base
+    is_ours = type(getattr(summary, "original_module", summary)).forward is XLNetSequenceSummary.forward
+    if is_ours and rows.target_mapping is None:
+        mask = rows.is_token(model.config)
+        options["attention_mask"] = mask = mask if is_segment else pooled_tokens(model, mask)
+        if not is_tracing() and is_bare(summary):
+            hints.read_positions = summary.position(tokens.new_ones(tokens.shape[:2]) if mask is None else mask)
+    base = read_once(model.transformer, inputs, hints)
+    return LogitsOutput(logits=model.logits_proj(summary(base.last_hidden_state, **options)), **passed_on(base))

@@ -7,7 +7,9 @@ that equal the input prove nothing.
 import torch
 from torch import Tensor
 
-from ..checks import IGNORE_INDEX, HostCopy, is_exporting
+from ..checks import IGNORE_INDEX
+from ..long_rows import Rows
+from .config import XLNetConfig
 
 LEAK_MESSAGE = (
     "XLNet can see the tokens that it is asked to predict, so this loss would mean nothing. It is not a causal model: "
@@ -19,12 +21,24 @@ TOO_MANY_FOR_CHANCE = 8
 """One masked-LM batch in a hundred million has this many targets, all unchanged."""
 
 
-def refuse_leak(leaks: HostCopy) -> None:
-    """`leaks` is one boolean. A compiled graph cannot raise Python's errors, so it gets an assertion."""
-    if leaks.read():
-        raise ValueError(LEAK_MESSAGE)
-    if torch.compiler.is_compiling() and not is_exporting():
-        torch._assert_async(~leaks.tensor, LEAK_MESSAGE)
+def sees_labels(
+    config: XLNetConfig, rows: Rows, labels: Tensor, is_token: Tensor | None, targets: Tensor | None
+) -> Tensor | None:
+    """One boolean: whether the model can see its labels. A wrong shape gives None, and is reported by a later check."""
+    input_ids, perm_mask = rows.input_ids, rows.perm_mask
+    if input_ids is None or labels.shape != (input_ids if targets is None else targets).shape:
+        return None
+    (batch, length), device = input_ids.shape, input_ids.device
+    if perm_mask is not None and perm_mask.shape not in ((batch, length, length), (1, length, length)):
+        return None
+    mask = torch.ones_like(input_ids, dtype=torch.bool) if is_token is None else is_token.to(device)
+    causal, labels = config.attn_type == "uni", labels.to(device)
+    hidden = None if perm_mask is None else perm_mask.to(device) != 0
+    if targets is None and rows.input_q is None:
+        return content_stream_leaks(input_ids, labels, mask, hidden, causal)
+    targets = torch.arange(length, device=device).expand_as(input_ids) if targets is None else targets.to(device)
+    depth = 1 if causal else config.n_layer  # No earlier position of a causal model has seen a target.
+    return query_stream_leaks(input_ids, labels, targets, mask, hidden, depth)
 
 
 def content_stream_leaks(

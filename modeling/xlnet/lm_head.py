@@ -9,21 +9,20 @@ import torch
 from torch import Tensor, nn
 from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..checks import HostCopy, check_tokens, is_tracing, padding_mask
+from ..checks import HostCopy, is_tracing, positions_to_predict, refuse_if
 from ..fast.fast_modules import with_fast_ops
-from ..heads.arguments import head_of
+from ..fast.plan import Hints
 from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.losses import label_losses, mean_loss, only_where
-from ..outputs import LanguageModelOutput, passed_on
+from ..long_rows import Inputs, Rows, read_rows, segment_len_for
+from ..outputs import LanguageModelOutput, head_of, passed_on
 from .config import XLNetConfig
-from .label_leaks import LEAK_MESSAGE, content_stream_leaks, query_stream_leaks, refuse_leak
+from .label_leaks import LEAK_MESSAGE, sees_labels
 from .model import XLNetModel
 from .pretrained import XLNetPreTrainedModel
-from .reading import read_xlnet_rows
-from .targets import positions_to_predict
 
 
-class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetLMHeadModel):  # type: ignore[misc]
+class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetLMHeadModel):
     """XLNet as a permutation language model.
 
     It generates in one factorization order: the prompt's tokens see each other, and each new token sees what
@@ -82,6 +81,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
         num_items_in_batch: Tensor | int | None = None,
         detach_mems: bool = True,
         segment_len: int | None = None,
+        hints: Hints | None = None,
     ) -> LanguageModelOutput:
         """Predict the targets, or without any, each position from its content stream.
 
@@ -89,24 +89,27 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
             labels: [B, P] the targets' tokens, unshifted, or -100. Labels that the model can see are refused.
             logits_to_keep: Return the logits of only this many last positions, or of the given ones.
             num_items_in_batch: What to divide the summed loss by, if not this batch's number of labels.
-            segment_len: Overrides the config for this call. -1 reads the input in one piece.
         """
-        text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
-        switches = use_mems, output_attentions, output_hidden_states
-        targets = {"target_positions": target_positions, "input_q": input_q}
-        options = {"use_cache": use_cache, "mem_len": mem_len, "reuse_len": reuse_len, "bi_data": bi_data}
-        recurrence = {"resets": resets, "detach_mems": detach_mems}
+        rows = Rows(input_ids, inputs_embeds, attention_mask, input_mask, token_type_ids, perm_mask, target_mapping)
+        rows = rows._replace(resets=resets, target_positions=target_positions, input_q=input_q)
+        inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems, use_mems)
+        inputs, hints = inputs._replace(reuse_len=reuse_len, bi_data=bi_data), hints or Hints()
+        if self.config.attn_type == "bi" and segment_len is None and (size := segment_len_for(self, rows)):
+            raise ValueError(
+                f"The input is longer than segment_len ({size}), which needs a causal language model, but attn_type is "
+                '"bi". Set segment_len to None. To pretrain with memory, use MemoryTrainer with PermutationObjective.'
+            )
         if type(self.transformer) is stock.XLNetModel and (target_positions is not None or input_q is not None):
             raise ValueError("The body is transformers' own XLNetModel, which would ignore these targets. Load ours.")
         predicted, leaks = None, None
         if labels is not None:
-            batch, length = check_tokens(input_ids, inputs_embeds, self.config)
-            is_token, positions = padding_mask(attention_mask, input_mask, batch, length), None
+            is_token, positions = rows.is_token(self.config), None
             if target_mapping is not None or target_positions is not None:
-                positions = positions_to_predict(target_mapping, target_positions, batch, length)
-            predicted = HostCopy(only_where(is_token if positions is None else positions >= 0, labels))
-            leaks = self._leaks(input_ids, predicted.tensor, is_token, perm_mask, positions, input_q is not None)
-        base = read_xlnet_rows(self, (*text, *switches), {**targets, **options, **recurrence}, segment_len)
+                positions = positions_to_predict(target_mapping, target_positions, *rows.tokens(self.config).shape[:2])
+            predicted = HostCopy(only_where(is_token if positions is None else positions >= 0, labels), hints.transfer)
+            leak = sees_labels(self.config, rows, predicted.tensor, is_token, positions)
+            leaks = None if leak is None else HostCopy(leak, hints.transfer)
+        base = read_rows(self.transformer, inputs, hints, segment_len)
         hidden = keep_positions(base.last_hidden_state, logits_to_keep)
         logits = with_fast_ops(self.lm_loss, hidden)(hidden)
         if predicted is None:
@@ -117,31 +120,6 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
             return LanguageModelOutput(logits=logits, **passed_on(base))
         losses = label_losses(logits, predicted)
         if leaks is not None:
-            refuse_leak(leaks)
+            refuse_if(leaks, LEAK_MESSAGE)
         loss = mean_loss(losses, predicted.tensor, num_items_in_batch)
         return LanguageModelOutput(loss=loss, logits=logits, losses=losses, **passed_on(base))
-
-    def _leaks(
-        self,
-        input_ids: Tensor | None,
-        labels: Tensor,
-        attention_mask: Tensor | None,
-        perm_mask: Tensor | None,
-        targets: Tensor | None,
-        queries_everywhere: bool,
-    ) -> HostCopy | None:
-        """Whether the model can see its labels. A wrong shape gives None, and is reported by a later check."""
-        if input_ids is None or labels.shape != (input_ids if targets is None else targets).shape:
-            return None
-        (batch, length), device = input_ids.shape, input_ids.device
-        if perm_mask is not None and perm_mask.shape not in ((batch, length, length), (1, length, length)):
-            return None
-        mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.to(device)
-        causal, labels = self.config.attn_type == "uni", labels.to(device)
-        hidden = None if perm_mask is None else perm_mask.to(device) != 0
-        if targets is None and queries_everywhere:
-            targets = torch.arange(length, device=device).expand_as(input_ids)
-        if targets is None:
-            return HostCopy(content_stream_leaks(input_ids, labels, mask, hidden, causal))
-        depth = 1 if causal else self.config.n_layer  # No earlier position of a causal model has seen a target.
-        return HostCopy(query_stream_leaks(input_ids, labels, targets.to(device), mask, hidden, depth))

@@ -9,29 +9,40 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.activations import get_activation
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..attention.masks import Mask
-from ..attention.relative import Attend, Biases, encode_distances, naive_attention, split_heads
-from ..attention.resets import with_resets
-from ..checks import HostCopy, check_ids, check_resets, check_shape, check_tokens, has_values, padding_mask, size
-from ..fast.attention import ATTENTION_KERNELS
-from ..fast.dispatch import choose_fast_path, with_kv_cache_in_generate
-from ..layers import mark_used
-from ..memory.recurrence import Recurrence, as_memory
+from ..attention.masks import Mask, with_resets
+from ..attention.relative import Biases
+from ..attention.segment import Segment
+from ..checks import (
+    HostCopy,
+    check_ids,
+    check_resets,
+    check_shape,
+    check_targets,
+    check_tokens,
+    padding_mask,
+    positions_to_predict,
+)
+from ..config import check_mem_len
+from ..fast.plan import Hints, Plan
+from ..layers import Layer, LayerParts, embed, mark_used
+from ..long_rows import Inputs, Rows, read_own_rows, segment_len_for
+from ..memory.mems import contents_of
+from ..memory.recurrence import LayerMemory
 from ..outputs import BaseOutput, honours_return_dict
-from ..pretrained import config_fields
+from ..pretrained import RecurrentBaseModel, config_fields
 from .config import XLNetConfig
 from .pretrained import XLNetPreTrainedModel
-from .projections import accept_either_form, use_linear_layers
-from .targets import check_targets, positions_to_predict
+from .projections import PROJECTIONS, accept_either_form, to_linear, use_linear_layers
 
 LIVE_LAYERS: WeakSet["XLNetLayer"] = WeakSet()
 """For translating the optimizer states of earlier formats, which know parameters only by their position."""
 
 
 class XLNetRelativeAttention(stock.XLNetRelativeAttention):
+    matmul = staticmethod(F.linear)  # A stand-in may have a faster one.
+
     def __init__(self, config: XLNetConfig) -> None:
         nn.Module.__init__(self)  # transformers' constructor refuses a free `d_head`.
         self.d_model, self.n_head, self.d_head = config.d_model, config.n_head, config.d_head or 0
@@ -45,64 +56,60 @@ class XLNetRelativeAttention(stock.XLNetRelativeAttention):
         self.dropout = nn.Dropout(config.dropout)
         self.register_load_state_dict_pre_hook(accept_either_form)
 
-    def projection(self, name: str, states: Tensor) -> Tensor:
-        """Apply `q`, `k`, `v` or `r` to [B, T, C], or `o` to [B, T, H * D]. Under an adapter, each is a module."""
-        weight = getattr(self, name)
-        if not isinstance(weight, Tensor):
-            return cast(Tensor, weight(states))
-        return states @ (weight.flatten(1).t() if name == "o" else weight.flatten(1))
-
     def forward(  # type: ignore[override]
-        self,
-        content: Tensor,
-        query: Tensor | None,
-        memory: Any,
-        positions: Tensor,
-        mask: Mask,
-        attend: Attend,
-        query_mask: Mask | None,
-    ) -> tuple[Tensor, Tensor | None, Any, object]:
+        self, content: Tensor, query: Tensor | None, memory: LayerMemory, segment: Segment
+    ) -> tuple[Tensor, Tensor | None, Tensor, object]:
         """Yang et al., section 2.3: both streams attend to the keys of the content stream, with the same weights.
 
         Args:
-            content: [B, T, C] the papers' h. Its `mask` lets a position see its own token.
-            query: [B, P, C] the papers' g, or None. Its `query_mask` does not.
-            memory: [B, M, C] this layer's earlier inputs, or an object of the fast path that has their keys and values.
-            positions: [G, R, C] the encoded distances.
+            content: [B, T, C] the papers' h. The segment's `mask` lets a position see its own token.
+            query: [B, P, C] the papers' g, or None. The segment's `query_mask` does not.
 
         Returns both streams' new states, the context from which the next memory is cut, and any attention weights.
         """
-        both = content if query is None else torch.cat([content, query], dim=1)
-        if isinstance(memory, Tensor):
-            context = torch.cat([memory.to(content), content], dim=1)
-            queries = split_heads(self.projection("q", both), self.n_head)
-            keys = split_heads(self.projection("k", context), self.n_head)
-            values = split_heads(self.projection("v", context), self.n_head)
-            position_keys = split_heads(self.projection("r", positions), self.n_head)
-        else:
-            context, queries, keys, values, position_keys = memory.attention_inputs(self, content, both, positions)
-
-        content_bias: Tensor = self.r_w_bias
-        if mask.segment_ids is None:
-            content_bias = mark_used(content_bias, self.seg_embed, self.r_s_bias)
-        shared = keys, values, position_keys, Biases(content_bias, self.r_r_bias, self.r_s_bias, self.seg_embed)
-        dropout = self.dropout.p if self.dropout.training else 0.0
+        context, updated = memory.context(content), segment.updated(content)  # The paper's [m, h], and its h.
+        # The streams are joined as [B, T + P, C] where they use the same weights, so that those are read once.
+        both = updated if query is None else torch.cat([updated, query], dim=1)
+        queries, keys, values = self.project(both, context)
+        by_key = memory.all_keys(self, content, keys, values, segment)
+        biases, dropout = self.biases(), self.dropout.p if self.dropout.training else 0.0
+        if segment.mask.segment_ids is None:
+            biases = biases._replace(content=mark_used(biases.content, self.seg_embed, self.r_s_bias))
         weights: object
-        if query is None or query_mask is None:
-            attended, weights = attend(queries, *shared, mask, dropout)
+        if query is None or segment.query_mask is None:
+            attended, weights = segment.attend(queries, by_key, biases, segment.mask, dropout)
         else:
-            content_queries, query_queries = queries.split([mask.segment_len, query_mask.query_len], dim=2)
-            for_content, content_weights = attend(content_queries, *shared, mask, dropout)
-            for_query, query_weights = attend(query_queries, *shared, query_mask, dropout)
+            content_queries, query_queries = _split_streams(queries, query)
+            for_content, content_weights = segment.attend(content_queries, by_key, biases, segment.mask, dropout)
+            for_query, query_weights = segment.attend(query_queries, by_key, biases, segment.query_mask, dropout)
             attended, weights = torch.cat([for_content, for_query], dim=1), (content_weights, query_weights)
         both = self.layer_norm(both + self.dropout(self.projection("o", attended)))
         content, query = (both, None) if query is None else _split_streams(both, query)
         return content, query, context, weights
 
+    def projection(self, name: str, states: Tensor) -> Tensor:
+        """Apply `q`, `k`, `v` or `r` to [B, T, C], or `o` to [B, T, H * D]. Under an adapter, each is a module."""
+        weight = getattr(self, name)
+        return self.matmul(states, to_linear(name, weight)) if isinstance(weight, Tensor) else weight(states)
+
+    def project(self, hidden: Tensor, context: Tensor) -> Sequence[Tensor]:
+        return self.projection("q", hidden), *self.keys_and_values(context)
+
+    def keys_and_values(self, states: Tensor) -> Sequence[Tensor]:
+        return self.projection("k", states), self.projection("v", states)
+
+    def position_keys(self, encodings: Tensor) -> Tensor:
+        return self.projection("r", encodings)
+
+    def output(self, attended: Tensor) -> Tensor:
+        return self.projection("o", attended)
+
+    def biases(self) -> Biases:
+        return Biases(self.r_w_bias, self.r_r_bias, self.r_s_bias, self.seg_embed)
+
 
 def _split_streams(both: Tensor, query: Tensor) -> tuple[Tensor, ...]:
-    """The streams are joined as [B, T + P, C] where they use the same weights, so that those are read once."""
-    return both.split_with_sizes([size(both, 1) - size(query, 1), size(query, 1)], dim=1)
+    return both.split_with_sizes([both.shape[1] - query.shape[1], query.shape[1]], dim=1)
 
 
 class XLNetFeedForward(stock.XLNetFeedForward):
@@ -122,24 +129,31 @@ class XLNetFeedForward(stock.XLNetFeedForward):
         return output
 
 
-class XLNetLayer(GradientCheckpointingLayer, stock.XLNetLayer):
+class XLNetLayer(Layer, stock.XLNetLayer):
     def __init__(self, config: XLNetConfig) -> None:
         nn.Module.__init__(self)
-        self.rel_attn = XLNetRelativeAttention(config)
+        self.rel_attn: XLNetRelativeAttention = XLNetRelativeAttention(config)
         self.ff = XLNetFeedForward(config)
         LIVE_LAYERS.add(self)
 
-    def forward(
-        self, content: Tensor, query: Tensor | None, *context: object
-    ) -> tuple[Tensor, Tensor | None, Any, object]:
-        content, query, remembered, weights = self.rel_attn(content, query, *context)
+    def forward(  # type: ignore[override]
+        self, content: Tensor, query: Tensor | None, memory: LayerMemory, segment: Segment
+    ) -> tuple[Tensor, Tensor | None, Tensor, object]:
+        content, query, context, weights = self.rel_attn(content, query, memory, segment)
         if query is None:
-            return self.ff(content), None, remembered, weights
+            return self.ff(content), None, context, weights
         content, query = _split_streams(self.ff(torch.cat([content, query], dim=1)), query)
-        return content, query, remembered, weights
+        return content, query, context, weights
+
+    def parts(self) -> LayerParts:
+        attention, ff = self.rel_attn, self.ff
+        projections = {name: getattr(attention, name) for name in PROJECTIONS}
+        projections |= {name: to_linear(name, one) for name, one in projections.items() if isinstance(one, Tensor)}
+        dense = (ff.layer_1, ff.activation_function, ff.layer_2) if isinstance(ff, XLNetFeedForward) else ()
+        return LayerParts(attention, projections, ff, dense, pre_norm=False)
 
 
-class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
+class XLNetModel(XLNetPreTrainedModel, RecurrentBaseModel, stock.XLNetModel):
     """XLNet without a head.
 
     Args:
@@ -189,8 +203,10 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
         position_ids: None = None,
         num_items_in_batch: object = None,
         detach_mems: bool = True,
+        segment_len: int | None = None,
+        hints: Hints | None = None,
     ) -> BaseOutput:
-        """Read one segment. With targets, the output is the query stream. The heads take the same arguments.
+        """Read one segment, or a longer input in segments. With targets, the output is the query stream.
 
         Args:
             input_ids: [B, T]
@@ -212,65 +228,74 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
             head_mask, position_ids: Only None, which other libraries pass to any model.
             num_items_in_batch: Not used. Trainer passes it to a wrapper, which may pass on all that it gets.
             detach_mems: False keeps the returned `mems` in the autograd graph, so that later segments train this one.
+            segment_len: Overrides the config for this call. -1 reads the input in one piece.
+            hints: What a head or `generate` passes to save work. Leave it out.
         """
-        config = self.config
+        config, hints = self.config, hints or Hints()
         if head_mask is not None or position_ids is not None:
             name = "position_ids" if head_mask is None else "head_mask"
             raise ValueError(f"This model has no use for {name}: leave it out, or pass None.")
         batch, length = check_tokens(input_ids, inputs_embeds, config)
+        if segment_len != -1 and (segment_len is not None or getattr(config, "segment_len", None)):
+            rows = Rows(input_ids, inputs_embeds, attention_mask, input_mask, token_type_ids, perm_mask, target_mapping)
+            rows = rows._replace(resets=resets, target_positions=target_positions, input_q=input_q)
+            inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems)
+            inputs = inputs._replace(use_mems=use_mems, reuse_len=reuse_len, bi_data=bi_data)
+            if segment_len := segment_len_for(self, rows, segment_len):
+                return read_own_rows(self, XLNetModel.forward, inputs, segment_len)
         output_attentions = config.output_attentions if output_attentions is None else output_attentions
         output_hidden_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        use_mems = use_cache if use_mems is None else use_mems
+        use_mems = (config.use_mems_train if self.training else config.use_mems_eval) if use_mems is None else use_mems
+        mem_len = config.mem_len if mem_len is None else None if mem_len < 0 else check_mem_len(config, mem_len)
         bi_data = config.bi_data if bi_data is None else bi_data
         if bi_data and batch % 2:
             raise ValueError(f"bi_data needs an even batch size, half forwards and half reversed, but it is {batch}.")
 
-        ids, targets = None if input_ids is None else HostCopy(input_ids), None
+        # 1. The two streams' first states, and the memory.
+        targets, transfer = None, None if hints.is_generated else hints.transfer
         if target_mapping is not None or target_positions is not None:
             targets = positions_to_predict(target_mapping, target_positions, batch, length)
-        targets_copy = None if targets is None else HostCopy(targets)
-        content, query = self._first_states(input_ids, inputs_embeds, targets, input_q)
-        memory, memory_padding = as_memory(mems, len(self.layer), content)
-        kept_len = self._kept_len(use_cache if use_mems is None else use_mems, mem_len)
-        streams, needs_plain_layers = [content, query], output_attentions or output_hidden_states
-        fast_path = choose_fast_path(self, self.layer, self.dropout, streams, memory, kept_len, needs_plain_layers)
+        targets_copy = None if targets is None or transfer is None else HostCopy(targets, transfer)
+        content, ids = embed(self.word_embedding, input_ids, inputs_embeds, transfer)
+        content, query = self._first_states(content, targets, input_q)
+        past = contents_of(mems, content, len(self.layer))
+        streams, kept_len = [content] if query is None else [content, query], mem_len if use_mems else 0
+        shows_layers = bool(output_attentions or output_hidden_states)
+        plan = Plan(self, self.layer, self.dropout, streams, past, kept_len, hints, shows_layers)
 
-        reset_flags = None if resets is None else check_resets(resets, content)
-        mask = Mask.of_padding(content, padding_mask(attention_mask, input_mask, batch, length), *memory_padding)
+        # 2. Who sees whom. The values that need a check reach the host here, all at once.
+        reset_flags = None if resets is None else HostCopy(check_resets(resets, content), hints.transfer)
+        is_token = padding_mask(attention_mask, input_mask, batch, length)
+        mask = Mask.of_padding(content, is_token, past.length, past.mask, past.host_mask, hints.transfer)
         mask = self._content_mask(mask, batch, perm_mask, token_type_ids, reset_flags)
-        query_mask = None if query is None else mask.for_queries_at(targets, sees_self=False)
         if ids is not None:
-            check_ids("input_ids", ids, config.vocab_size, f"the vocabulary has {config.vocab_size} tokens")
+            check_ids("input_ids", ids, self.word_embedding.num_embeddings, "the vocabulary has {} tokens")
         if targets_copy is not None:
             check_targets(targets_copy, length, is_from_mapping=target_mapping is not None)
+        segment = Segment(mask, None if query is None else mask.for_queries_at(targets, sees_self=False))
         reuse_len = config.reuse_len if reuse_len is None else reuse_len
-        recurrence = Recurrence(memory, content, len(self.layer), mask, kept_len, reuse_len, detach_mems)
-        attend = naive_attention if output_attentions else ATTENTION_KERNELS[config._attn_implementation]
-        if fast_path is not None:
-            return BaseOutput(*fast_path.run(recurrence, attend, query_mask, bi_data))
+        segment, recurrence = plan.prepare(segment, detach_mems, output_attentions, reuse_len or 0, bi_data)
+        if (decoded := plan.decode(segment, recurrence)) is not None:  # One token, from a KV cache.
+            return BaseOutput(decoded, recurrence.next_mems())
 
-        recurrence = with_kv_cache_in_generate(self, recurrence, bi_data)
-        positions = self.dropout(encode_distances(mask.distance_range, content, config.clamp_len, bi_data))
-        hidden_states, attentions = [content, query] if output_hidden_states else [], []
-        for layer, past in zip(self.layer, recurrence.memories, strict=True):
-            content, query, context, weights = layer(content, query, past, positions, mask, attend, query_mask)
-            recurrence.keep(context)
+        # 3. The layers. What each one is given becomes its next memory.
+        content, hidden_states, attentions = segment.pack(content), [content, query] if output_hidden_states else [], []
+        for layer, memory, own_segment in plan.steps(segment):
+            content, query, context, weights = layer(content, query, memory, own_segment)
+            recurrence.keep(memory, context, own_segment)
             hidden_states += [content, query] if output_hidden_states else []
             attentions += [weights] if output_attentions else []
-        last = self.dropout(content if query is None else query)
-        all_states: Any = hidden_states[::2] if query is None else hidden_states
-        return BaseOutput(last, recurrence.next_mems(), tuple(all_states) or None, tuple(attentions) or None)
+        all_states = tuple(states for states in hidden_states if states is not None)
+        # If the last layer computed only the position that a head reads, that state stands at all of them.
+        last = self.dropout(content).expand(-1, length, -1) if query is None else self.dropout(query)
+        mems = recurrence.next_mems(past.is_from_list)
+        return BaseOutput(last, mems, all_states or None, tuple(attentions) or None)
 
     def _first_states(
-        self, input_ids: Tensor | None, inputs_embeds: Tensor | None, targets: Tensor | None, input_q: Tensor | None
+        self, content: Tensor, targets: Tensor | None, input_q: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The content stream starts from the tokens. The query stream knows where they are, but not what."""
-        if input_ids is not None:
-            if has_values(input_ids):  # They are checked later. Until then, a wrong one must not crash the GPU.
-                input_ids = input_ids.clamp(0, self.config.vocab_size - 1)
-            content = self.word_embedding(input_ids)
-        else:
-            assert inputs_embeds is not None
-            content = mark_used(inputs_embeds, *self.word_embedding.parameters())
+        """The content stream starts from the embedded tokens. The query stream knows where they are, but not what."""
         query = None
         if targets is not None:
             query = self.mask_emb.to(content).expand(*targets.shape, -1)
@@ -313,10 +338,6 @@ class XLNetModel(XLNetPreTrainedModel, stock.XLNetModel):
             )
         return mask
 
-    def _kept_len(self, use_mems: bool | None, mem_len: int | None) -> int | None:
-        """How many positions to remember. None is all."""
-        if use_mems is None:
-            use_mems = self.config.use_mems_train if self.training else self.config.use_mems_eval
-        if not use_mems:
-            return 0
-        return self.config.mem_len if mem_len is None else None if mem_len < 0 else mem_len
+
+def attention_modules(model: nn.Module) -> dict[str, XLNetRelativeAttention]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, XLNetRelativeAttention)}

@@ -8,7 +8,7 @@ from transformers.activations import get_activation
 from transformers.models.xlnet import modeling_xlnet as stock
 
 from ..padding import last_token, take_positions
-from .config import POOLING_HEADS, XLNetConfig
+from .config import XLNetConfig
 
 
 class AttentionPooling(nn.Module):
@@ -37,29 +37,6 @@ class AttentionPooling(nn.Module):
         return summary
 
 
-def skips_padding(config: XLNetConfig) -> bool:
-    """The config's `summary_skips_padding`, or its default."""
-    stated = getattr(config, "summary_skips_padding", None)
-    return not any(name in POOLING_HEADS for name in config.architectures or ()) if stated is None else bool(stated)
-
-
-def keep_pooling_with_weights(head: nn.Module) -> None:
-    """Let a head's state dict say how it pools, since many programs save nothing else."""
-    head.register_state_dict_post_hook(_note_pooling)
-    head.register_load_state_dict_pre_hook(_take_pooling)
-
-
-def _note_pooling(head: Any, state_dict: object, prefix: str, metadata: dict[str, object]) -> None:
-    metadata["summary_skips_padding"] = skips_padding(head.config)
-
-
-def _take_pooling(head: Any, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *_: object) -> None:
-    """Without that note, a state dict is transformers' own, unless it has the linear layers of formats 1 and 2."""
-    if "version" in metadata and f"{prefix}logits_proj.weight" in state_dict:
-        is_earlier_format = any(".rel_attn.q." in key for key in state_dict)
-        head.config.summary_skips_padding = metadata.get("summary_skips_padding", is_earlier_format)
-
-
 class XLNetSequenceSummary(stock.XLNetSequenceSummary):
     """Pool by the config's `summary_type`, then project."""
 
@@ -69,7 +46,6 @@ class XLNetSequenceSummary(stock.XLNetSequenceSummary):
 
     def __init__(self, config: XLNetConfig) -> None:
         nn.Module.__init__(self)  # transformers' constructor refuses attention pooling.
-        config.summary_skips_padding = skips_padding(config)
         self.summary_type = config.summary_type
         if self.summary_type == "attn":
             self.attention = AttentionPooling(config)
@@ -89,7 +65,7 @@ class XLNetSequenceSummary(stock.XLNetSequenceSummary):
     ) -> Tensor:
         """[B, T, C] -> [B, C], over the tokens of `attention_mask` [B, T]. `cls_index` [B] is for that type."""
         if attention_mask is None:
-            attention_mask = hidden_states.new_ones(hidden_states.shape[:2], dtype=torch.bool)
+            attention_mask = torch.ones_like(hidden_states[..., 0], dtype=torch.bool)
         mask = attention_mask.to(hidden_states.device)
         position = cls_index if self.summary_type == "cls_index" and cls_index is not None else self.position(mask)
         if position is not None:

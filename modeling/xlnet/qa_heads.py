@@ -1,24 +1,36 @@
 """XLNet's question-answering heads."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.xlnet import modeling_xlnet as stock
 
-from ..checks import IGNORE_INDEX, check_shape, padding_mask, size
-from ..heads.arguments import head_of
+from ..checks import IGNORE_INDEX, check_shape
 from ..heads.losses import one_per_row, precise, span_loss
 from ..layers import mark_used
-from ..outputs import BeamSpanOutput, SpanOutput, passed_on
+from ..long_rows import Inputs, Rows, read_once
+from ..outputs import head_of, passed_on
 from ..padding import last_token, take_positions
 from .config import XLNetConfig
+from .head_record import XLNetTaskHead, with_trained_segment_ids
 from .model import XLNetModel
-from .pretrained import XLNetPreTrainedModel
 
 IMPOSSIBLE = -1e30
 """The logit of a position that cannot be part of an answer. It is finite, so that a row of them gives no NaN."""
+
+
+@dataclass
+class BeamSpanOutput(stock.XLNetForQuestionAnsweringOutput):
+    """The best starts [B, starts], and the best ends of each: end j of start i is at `i * end_n_top + j`."""
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        """With a loss, transformers' tuple has no beams. They can still be read by name."""
+        names = ("loss", "mems", "hidden_states", "attentions")
+        return tuple(self[name] for name in self if self.loss is None or name in names)
 
 
 def _restrict(logits: Tensor, allowed: Tensor | None) -> Tensor:
@@ -42,7 +54,7 @@ def _with_labelled_padding(attention_mask: Tensor, starts: Tensor | None, ends: 
     return attention_mask | (((positions == starts) | (positions == ends)) & ~attention_mask).any()
 
 
-class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel, stock.XLNetForQuestionAnsweringSimple):
+class XLNetForQuestionAnsweringSimple(XLNetTaskHead, stock.XLNetForQuestionAnsweringSimple):
     """Scores starts and ends independently, as BERT does.
 
     Args:
@@ -76,31 +88,30 @@ class XLNetForQuestionAnsweringSimple(XLNetPreTrainedModel, stock.XLNetForQuesti
         use_cache: bool | None = None,
         mem_len: int | None = None,
         detach_mems: bool = True,
-    ) -> SpanOutput:
+    ) -> stock.XLNetForQuestionAnsweringSimpleOutput:
         """Score each token as the start and as the end of the answer.
 
         Args:
             start_positions: [B] the first token of each answer. A position past the input is ignored.
             end_positions: [B] its last token.
         """
-        text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
-        switches = use_mems, output_attentions, output_hidden_states
-        options = {"use_cache": use_cache, "mem_len": mem_len, "detach_mems": detach_mems}
-        base = self.transformer(*text, *switches, return_dict=True, **options)
+        rows = Rows(input_ids, inputs_embeds, attention_mask, input_mask, token_type_ids, perm_mask, target_mapping)
+        rows, is_token = with_trained_segment_ids(self, rows), rows.is_token(self.config)
+        inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems, use_mems)
+        base = read_once(self.transformer, inputs)
         start_logits, end_logits = self.qa_outputs(base.last_hidden_state).permute(2, 0, 1).contiguous().unbind()
         loss = None
         if start_positions is not None and end_positions is not None:
-            is_token = padding_mask(attention_mask, input_mask, *start_logits.shape)
             is_token = (
                 is_token if is_token is None else _with_labelled_padding(is_token, start_positions, end_positions)
             )
             loss = span_loss(
                 _restrict(start_logits, is_token), _restrict(end_logits, is_token), start_positions, end_positions
             )
-        return SpanOutput(loss=loss, start_logits=start_logits, end_logits=end_logits, **passed_on(base))
+        return stock.XLNetForQuestionAnsweringSimpleOutput(loss, start_logits, end_logits, **passed_on(base))
 
 
-class XLNetForQuestionAnswering(XLNetPreTrainedModel, stock.XLNetForQuestionAnswering):
+class XLNetForQuestionAnswering(XLNetTaskHead, stock.XLNetForQuestionAnswering):
     """The authors' head: ends are scored given a start, found by beam search, and answerability is classified.
 
     Args:
@@ -149,13 +160,12 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel, stock.XLNetForQuestionAnsw
             cls_index: [B] the position of `<cls>`, by default the last real token.
             p_mask: [B, T], 1 at tokens that cannot be part of the answer. Padding never can.
         """
-        text = input_ids, attention_mask, mems, perm_mask, target_mapping, token_type_ids, input_mask, inputs_embeds
-        switches = use_mems, output_attentions, output_hidden_states
-        options = {"use_cache": use_cache, "mem_len": mem_len, "detach_mems": detach_mems}
-        base = self.transformer(*text, *switches, return_dict=True, **options)
+        rows = Rows(input_ids, inputs_embeds, attention_mask, input_mask, token_type_ids, perm_mask, target_mapping)
+        rows, is_token = with_trained_segment_ids(self, rows), rows.is_token(self.config)
+        inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems, use_mems)
+        base = read_once(self.transformer, inputs)
         hidden = base.last_hidden_state
-        batch, length = hidden.shape[0], size(hidden, 1)
-        is_token = padding_mask(attention_mask, input_mask, batch, length)
+        batch, length = hidden.shape[:2]
         is_token = hidden.new_ones(batch, length, dtype=torch.bool) if is_token is None else is_token.to(hidden.device)
         candidates = _with_labelled_padding(is_token, start_positions, end_positions)
         allowed = (
@@ -187,8 +197,8 @@ class XLNetForQuestionAnswering(XLNetPreTrainedModel, stock.XLNetForQuestionAnsw
         end_logits = _restrict(self._end_logits(hidden, take_positions(hidden, starts)), allowed[:, None])
         end_log_probs, ends = end_logits.log_softmax(dim=-1).topk(min(self.end_n_top, length))
         cls_logits = self.answer_class(hidden, start_states=expected_start, cls_index=cls_index)
-        beams = start_log_probs, starts, end_log_probs.flatten(1), ends.flatten(1)
-        return BeamSpanOutput(loss, *beams, cls_logits, **passed_on(base))
+        beams: list[Any] = [start_log_probs, starts, end_log_probs.flatten(1), ends.flatten(1), cls_logits]
+        return BeamSpanOutput(loss, *beams, **passed_on(base))
 
     def _end_logits(self, hidden: Tensor, start_states: Tensor) -> Tensor:
         """Score each token [B, T, C] as the end for each start [B, S, C]: [B, S, T]."""

@@ -13,7 +13,7 @@ import transformers_xl as xl
 from transformers_xl.cli import commands, demo
 from transformers_xl.cli.commands import COMMANDS, main
 from transformers_xl.cli.printing import as_tables
-from transformers_xl.inference import texts
+from transformers_xl.inference import jobs
 
 
 def printed(capsys, *words):
@@ -119,13 +119,13 @@ def test_streaming_decodes_a_bounded_window_and_shows_the_same_text(unit, monkey
     tokenizer = build(text.split(" . "), 70 if unit == "xlnet" else unit)
     ids, lengths, decode = tokenizer(text, add_special_tokens=False)["input_ids"], [], tokenizer.decode
     monkeypatch.setattr(tokenizer, "decode", lambda part, **_: lengths.append(len(part)) or decode(part))
-    streamer = texts._Streamer(tokenizer)
+    streamer = jobs._Streamer(tokenizer)
     capsys.readouterr()
     for value in ([ids[:1]], *([token] for token in ids[1:])):
         streamer.put(torch.tensor(value))
     streamer.end()
     assert decode(ids[:1]) + capsys.readouterr().err == decode(ids) + "\n"
-    assert max(lengths) <= 2 * texts.STREAM_CONTEXT < len(ids) / 4
+    assert max(lengths) <= 2 * jobs.STREAM_CONTEXT < len(ids) / 4
 
 
 def test_int8_changes_the_scores_a_little(tmp_path, capsys):

@@ -8,11 +8,11 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from every_head import HEADS
 from helpers import REFERENCE, close, python, saved_with_tokenizer, stock_xlnet, story
 from huggingface_hub import ModelCard
 from loopback_hub import loopback_hub
 from short_runs import run
-from test_heads import HEADS
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import transformers_xl as xl
@@ -81,8 +81,8 @@ torch.save(results, "logits.pt")
 def test_push_then_load_without_the_package(tmp_path):
     (tmp_path / "text.txt").write_text(story(200))
     (tmp_path / "valid.txt").write_text(story(200, seed=1))
-    for name in ("rows.csv", "valid.csv"):
-        (tmp_path / name).write_text("text,label\ncoal,<b>dark</b>\nflour,light|```\n")
+    for name, text in (("rows.csv", "coal"), ("valid.csv", "a book")):
+        (tmp_path / name).write_text(f"text,label\n{text},<b>dark</b>\nflour,light|```\n")
     with loopback_hub() as hub:
         hub.repositories["user/open"] = {}
         client = {

@@ -87,7 +87,7 @@ def test_only_the_model_is_uploaded(route, hub, tmp_path, capsys):
         for name, content in files.items():
             assert not [word for word in (SECRET, TOKEN.encode(), bytes(tmp_path)) if word in content], name
     after = contents(folder)
-    assert all(after[str(Path(name))] == SECRET for name in USERS_FILES)
+    assert all(after[name] == SECRET for name in USERS_FILES)
     assert not [name for name, content in after.items() if TOKEN.encode() in content]
 
 
@@ -108,8 +108,8 @@ def test_a_repository_is_public_only_on_request(hub, capsys):
 def test_no_local_folder_is_named(name, split, hub, tmp_path):
     data = tmp_path / "data"
     data.mkdir()
-    for part in ("train", "validation"):
-        shutil.copy(split, data / f"{part}{Path(split).suffix}")
+    for part, file in (("train", split), ("validation", Path(split).with_stem("valid"))):
+        shutil.copy(file, data / f"{part}{Path(split).suffix}")
     base = tmp_path / "base"
     tiny(xl.XLNetModel, vocab_size=len(xl.XLNetTokenizer(REFERENCE / "spiece.model"))).save_pretrained(base)
     shutil.copy(REFERENCE / "spiece.model", base)
@@ -157,3 +157,25 @@ def test_private_files_stay_private(tmp_path, monkeypatch):
     Path("valid.csv").chmod(0o640)
     xl.predict("out", "valid.csv", output_file="valid.csv", overwrite=True)
     assert stat.S_IMODE(Path("valid.csv").stat().st_mode) == 0o640
+
+
+def test_a_sentence_transformer_is_pushed_whole(hub):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+
+    body = Transformer(saved_with_tokenizer(xl.XLNetModel, "body"), max_seq_length=8)
+    local = SentenceTransformer(modules=[body, Pooling(24, "max"), Dense(24, 24), Normalize()])
+    local.save("embedder")
+    Path("embedder/2_Dense/notes.txt").write_bytes(SECRET)
+    xl.push("embedder")
+    files, texts = hub.repositories["user/embedder"], ["the miller sold the old wheel near the bridge", "coal"]
+    assert set(files) == set(contents("embedder")) - {"README.md", "2_Dense/notes.txt"}
+    for name, content in files.items():
+        Path("copy", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("copy", name).write_bytes(content)
+    close(SentenceTransformer("copy").encode(texts), local.encode(texts), 1e-6)
+    xl.push("body", "embedder")
+    assert "modules.json" not in files
+    shutil.rmtree("embedder/2_Dense")
+    with pytest.raises(FileNotFoundError, match="2_Dense"):
+        xl.push("embedder")

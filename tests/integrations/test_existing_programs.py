@@ -9,10 +9,8 @@ import torch
 import transformers as hf
 from helpers import (
     REFERENCE,
-    XLNET,
     close,
     padded,
-    randomise,
     saved_with_tokenizer,
     shared,
     stock_xlnet,
@@ -21,28 +19,14 @@ from helpers import (
     tokens,
 )
 from safetensors.torch import load_file
+from stock_models import saved_by_stock, stock
 from torch import nn
 from transformers.models.xlnet import modeling_xlnet
 
 import transformers_xl as xl
 
-QUIET = {"dropout": 0.0, "summary_last_dropout": 0.0}
 TEXTS = ["the miller sold flour near the bridge .", "coal"]
 MODELS = [name for name in xl.__all__ if name.startswith("XLNet") and ("Model" in name or "For" in name)]
-
-
-def stock(name="XLNetForSequenceClassification", **options):
-    return randomise(getattr(hf, name)(hf.XLNetConfig(**XLNET | QUIET | options)))
-
-
-def saved_by_stock(folder, name="XLNetForSequenceClassification", padding_side="left", **options):
-    folder.mkdir(exist_ok=True)
-    shutil.copy(REFERENCE / "spiece.model", folder)
-    tokenizer = hf.XLNetTokenizer.from_pretrained(folder, padding_side=padding_side)
-    tokenizer.save_pretrained(folder)
-    model = stock(name, vocab_size=len(tokenizer), **options)
-    model.save_pretrained(folder)
-    return model, tokenizer
 
 
 def right_padded():
@@ -317,3 +301,57 @@ def test_our_fine_tuned_model_gives_predict_s_answers_in_plain_transformers(task
 def test_our_saved_tokenizer_pads_no_further_in_plain_transformers(tmp_path):
     xl.XLNetTokenizer(REFERENCE / "spiece.model").save_pretrained(tmp_path)
     assert len(hf.XLNetTokenizer.from_pretrained(tmp_path)("coal", padding="max_length").input_ids) < 9
+
+
+@pytest.mark.parametrize("cls", [xl.XLNetForSequenceClassification, xl.TransfoXLForSequenceClassification])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("has_head", [True, False])
+def test_qlora(cls, bits, has_head, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    sizes = {"d_model": 64, "d_inner": 64, "d_head": 16, "n_layer": 1}
+    (tiny(cls, **sizes) if has_head else tiny(cls, **sizes).base_model).save_pretrained(tmp_path / "base")
+
+    def quantized():
+        settings = hf.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+        model = cls.from_pretrained(tmp_path / "base", quantization_config=settings, device_map="cpu")
+        return peft.prepare_model_for_kbit_training(model)
+
+    model = peft.get_peft_model(quantized(), peft.LoraConfig(task_type="SEQ_CLS")).train()
+    inputs, losses = right_padded() | {"labels": torch.tensor([0, 1])}, []
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 3e-3)
+    for _ in range(10):
+        losses.append(model(**inputs).loss)
+        losses[-1].backward(), optimizer.step(), optimizer.zero_grad()
+    assert losses[-1] < losses[0] / 2
+    model.eval().save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(quantized(), tmp_path / "adapter", is_trainable=True).eval()
+    close(loaded(**inputs).logits, model(**inputs).logits)
+
+
+@pytest.mark.parametrize("cls", [xl.XLNetModel, xl.TransfoXLModel])
+@pytest.mark.parametrize("wrap", [lambda table: table, nn.Sequential])
+def test_a_larger_embedding_table(cls, wrap):
+    model, table, ids = tiny(cls), nn.Embedding(100, 24), torch.tensor([[7, 61, 99]])
+    model.set_input_embeddings(wrap(table))
+    close(model(ids)[0], model(inputs_embeds=table(ids))[0])
+    with pytest.raises((ValueError, IndexError), match="out of range"):
+        model(ids + 1)
+
+
+def test_larger_tables_in_a_language_model():
+    model, ids = tiny(xl.TransfoXLLMHeadModel, cutoffs=[], div_val=1, d_embed=24), torch.tensor([[7, 61, 99]])
+    model.set_input_embeddings(nn.Embedding(100, 24))
+    model.set_output_embeddings(nn.Linear(24, 100))
+    output = model(ids, labels=ids)
+    close(output.loss, nn.functional.cross_entropy(output.logits[0, :-1], ids[0, 1:]))
+
+
+def test_cross_attention_is_refused():
+    with pytest.raises(ValueError, match="add_cross_attention"):
+        xl.TransfoXLConfig(add_cross_attention=True)
+
+
+@pytest.mark.parametrize("cls, limit", [(xl.XLNetModel, "1,048,575"), (xl.TransfoXLModel, "65,536")])
+def test_a_call_has_the_config_s_limit_on_mem_len(cls, limit):
+    with pytest.raises(ValueError, match=f"the limit is {limit}"):
+        tiny(cls)(tokens(1, 3), mem_len=10**9)

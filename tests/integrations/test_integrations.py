@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from every_head import HEADS, labelled
 from helpers import close, padded, saved_with_tokenizer, story, tiny, tokens
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from sentence_transformers import SentenceTransformer
-from test_heads import HEADS, labelled
 from transformers import AutoModelForCausalLM, QuantoConfig, pipeline
 
 import transformers_xl as xl

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import REFERENCE, hub_model, story
+from short_runs import run
 from tokenizers import Tokenizer, decoders, models, normalizers, trainers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
@@ -24,6 +25,7 @@ DOCUMENTS = [
     "Dear reader,\r\n\r\n\tthe river rose. 河  ",
     "one line",
 ]
+pytestmark = pytest.mark.usefixtures("in_a_folder_with_data")
 
 
 @pytest.fixture
@@ -199,9 +201,6 @@ def test_bad_places_are_named(text, tmp_path):
     (tmp_path / "ids.npy").write_bytes((tmp_path / "ids.npy").read_bytes()[:-8])
     with pytest.raises(ValueError, match="ids.npy is not a whole"):
         xl.Corpus.from_file(tmp_path / "ids.npy")
-    (tmp_path / "cut.jsonl").write_text('{"text": "a"}\n{"text": "\\ud83d"}\n')
-    with pytest.raises(ValueError, match="row 2 holds half"):
-        xl.Corpus.from_file(tmp_path / "cut.jsonl", ByT5Tokenizer())
     with pytest.raises(FileNotFoundError, match="no files"):
         xl.Corpus.from_file(tmp_path / "*.py")
     with pytest.raises(ValueError, match="one split"):
@@ -255,3 +254,20 @@ def test_the_encoding_decides_the_text_and_its_cache(tmp_path):
         assert xl.Corpus.from_file(tmp_path / "a.txt", tokenizer, encoding=encoding)[:].tolist() == tokenizer.encode(
             text
         )
+
+
+def test_half_a_character_is_repaired_as_for_a_task(tmp_path):
+    (tmp_path / "cut.jsonl").write_text('{"text": "a\\ud83d"}\n')
+    tokenizer = ByT5Tokenizer()
+    assert xl.Corpus.from_file(tmp_path / "cut.jsonl", tokenizer)[:].tolist() == tokenizer.encode("a\ufffd")
+
+
+def test_only_the_presets_of_enwik8_and_text8_look_for_spelled_out_text():
+    Path("spelled.txt").write_text("99 111 97 108 32 " * 40)
+    Path("raw.txt").write_text("coal " * 40)
+    small = {"train_file": "spelled.txt", "mem_len": 8, "max_steps": 1, "per_device_train_batch_size": 2}
+    for preset, options in (("enwik8-base", {}), ("tiny", {"tokenizer": "byte", "spelled_out": True})):
+        run("train", preset, preset=preset, **small, **options)
+        assert xl.evaluate_file(preset, "spelled.txt") == xl.evaluate_file(preset, "raw.txt")
+    run("train", tokenizer="byte", **small)
+    assert xl.evaluate_file("out", "spelled.txt")["tokens_in_file"] == Path("spelled.txt").stat().st_size + 1

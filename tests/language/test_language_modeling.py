@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Traini
 
 import transformers_xl as xl
 from transformers_xl.conversion.transfo_xl_tensorflow import RELEASED
-from transformers_xl.runs.loading import preset_config
-from transformers_xl.runs.presets import PRESETS
+from transformers_xl.loading.models import preset_config
+from transformers_xl.options.presets import PRESETS
 
 SMALL = {
     "train": ["--preset", "transfo-xl-tiny", "--tgt-len", 8, "--mem-len", 8],
@@ -42,7 +42,7 @@ def job(command, text, output, *options):
         (b"\n \n", "is empty"),
         (b"a\n", "too short"),
         ("café\n".encode("latin-1") * 99, "not UTF-8"),
-        (story(99).encode("utf-16"), "not UTF-8"),
+        (story(99).encode("utf-16-le"), "full of NULs"),
         (None, "No such file"),
     ],
     ids=range(6),
@@ -202,12 +202,12 @@ def test_a_model_trained_with_resets_scores_each_document_alone(tmp_path, capsys
     documents = [np.append(draw.integers(1, 9, length), 0) for length in draw.integers(1, 12, 30)]
     ids = np.concatenate(documents)
     np.save(tmp_path / "ids.npy", ids)
-    np.save(tmp_path / "copy.npy", ids)
-    options = ["--reset-documents", "--max-steps", 6, "--save-steps", 3, "--validation-file", tmp_path / "copy.npy"]
+    np.save(tmp_path / "valid.npy", ids[5:])
+    options = ["--reset-documents", "--max-steps", 6, "--save-steps", 3, "--validation-file", tmp_path / "valid.npy"]
     options += ["--config-overrides", "d_model=16,d_inner=16,init_std=0.3,eos_token_id=0", "--mem-len", 12]
     trained = run_cli(capsys, *job("train", tmp_path / "ids.npy", tmp_path / "whole", *options))
     assert trained["loss"] == pytest.approx(
-        xl.evaluate_file(tmp_path / "whole", tmp_path / "ids.npy", batch_size=10)["loss"]
+        xl.evaluate_file(tmp_path / "whole", tmp_path / "valid.npy", batch_size=10)["loss"]
     )
 
     model, total, first = AutoModelForCausalLM.from_pretrained(tmp_path / "whole"), 0.0, 0

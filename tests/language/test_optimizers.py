@@ -1,16 +1,23 @@
 """Muon and weight averaging."""
 
 import copy
+import re
 import shutil
 
 import pytest
 import torch
 from helpers import close, story, tiny
 from safetensors.torch import load_file
-from transformers import Trainer, TrainingArguments
+from short_runs import after_step, resume, run, weights
+from transformers import (
+    Trainer,
+    TrainingArguments,
+)
 
 import transformers_xl as xl
 from transformers_xl.language.optimizers import Muon
+
+pytestmark = pytest.mark.usefixtures("in_a_folder_with_data")
 
 
 def test_muon_steps_as_torchs_muon_and_trainers_adamw_do(tmp_path):
@@ -53,3 +60,23 @@ def test_a_run_ends_with_the_mean_of_its_last_weights_even_if_resumed(muon_learn
         shutil.copytree(tmp_path / f"whole/checkpoint-{step}", tmp_path / f"from-{step}/checkpoint-{step}")
         xl.train(output_dir=tmp_path / f"from-{step}", resume_from_checkpoint="last", **options)
         close(load_file(tmp_path / f"from-{step}/model.safetensors"), final, 0)
+
+
+@pytest.mark.parametrize("steps, first_averaged", [(12, 7), (16, 9)])
+def test_an_extended_run_averages_its_new_window(steps, first_averaged):
+    run("train", average_last=0.5, lr_scheduler_type="constant")
+    seen = []
+    with after_step(None, lambda model: seen.append(model.crit.out_layers[0].bias.detach().clone())):
+        resume("train", max_steps=steps)
+    close(weights()["crit.out_layers.0.bias"], torch.stack(seen[first_averaged - 7 :]).mean(dim=0), 1e-6)
+
+
+@pytest.mark.parametrize("steps", [8, 10])
+def test_a_window_that_the_stored_mean_does_not_fit_is_refused(steps):
+    seen = []
+    with after_step(None, lambda model: seen.append(model.crit.out_layers[0].bias.detach().clone())):
+        run("train", average_last=0.5, lr_scheduler_type="constant")
+        with pytest.raises(ValueError, match=f"Pass --average-last .* the last {steps - 3} steps") as refusal:
+            resume("train", max_steps=steps)
+        resume("train", max_steps=steps, average_last=float(re.findall(r"--average-last (\S+)", str(refusal.value))[1]))
+    close(weights()["crit.out_layers.0.bias"], torch.stack(seen[3:]).mean(dim=0), 1e-6)

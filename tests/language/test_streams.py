@@ -12,7 +12,7 @@ from short_runs import SMALL, logged, resume, run, weights
 from transformers import AutoConfig, AutoModelForCausalLM, TrainingArguments
 
 import transformers_xl as xl
-from transformers_xl.runs.presets import PRESETS
+from transformers_xl.options.presets import PRESETS
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_with_data")
 VARIED = {"shuffle": True, "empty_memory_rate": 0.3}

@@ -8,75 +8,12 @@ import pytest
 import torch
 from helpers import close, dense_flops, layers_of, padded, tiny, tokens
 from peft import LoraConfig, inject_adapter_in_model
+from random_cases import CLASSIFIERS, check_extreme_values, check_strided_weights, random_case, run, run_stream
+from torch.autograd import forward_ad
 
 import transformers_xl as xl
 from transformers_xl.modeling.fast import blocked_attention as blocked
-
-CLASSIFIERS = [xl.TransfoXLForSequenceClassification, xl.XLNetForSequenceClassification]
-
-
-def random_case(seed):
-    """A model and three segments of input, with a random mix of every option."""
-    draw = random.Random(seed)
-    torch.manual_seed(seed)
-
-    def maybe(chance=0.5):
-        return draw.random() < chance
-
-    batch, is_classifier = draw.choice([2, 4]), maybe(0.3)
-    options = {"mem_len": draw.randint(1, 20), "clamp_len": draw.choice([-1, 1, 5]), "same_length": maybe()}
-    if is_xlnet := maybe():
-        options |= {"attn_type": draw.choice(["bi", "uni"]), "bi_data": maybe(0.3), "d_head": draw.choice([7, 16])}
-        options |= {"reuse_len": draw.choice([None, 3]), "ff_activation": draw.choice(["gelu", "gelu_new", "relu"])}
-        options |= {"summary_type": draw.choice(["last", "first", "mean"]), "summary_skips_padding": maybe()}
-        model = tiny(CLASSIFIERS[1] if is_classifier else xl.XLNetModel, use_mems_train=True, **options)
-    else:
-        flags = ("pre_lnorm", "untie_r", "window_follows_memory", "zero_init_mems")
-        model = tiny(CLASSIFIERS[0] if is_classifier else xl.TransfoXLModel, **{f: maybe() for f in flags}, **options)
-    if maybe(0.2):
-        inject_adapter_in_model(LoraConfig(init_lora_weights=False), model).eval()
-    if maybe(0.2):
-        model.train().gradient_checkpointing_enable({"use_reentrant": maybe()})
-    segments, detaches = [], maybe(0.8)
-    for length in (draw.randint(1, 19), draw.choice([1, draw.randint(2, 19)]), draw.choice([1, draw.randint(2, 19)])):
-        inputs = {"input_ids": tokens(batch, length), "detach_mems": detaches}
-        if maybe():
-            sizes = torch.randint(length + 1, (batch, 1))
-            right = torch.arange(length) < sizes
-            inputs["attention_mask"] = draw.choice([right, right.flip(1), torch.rand(batch, length) < 0.7])
-        if maybe(0.2):
-            inputs["mem_len"] = draw.choice([-1, 2, 25])
-        if is_xlnet and maybe():
-            inputs["token_type_ids"] = torch.randint(3, (batch, length))
-        if is_xlnet and maybe():
-            inputs["perm_mask"] = torch.rand(batch, length, length) < draw.choice([0.3, 0.95])
-        if is_xlnet and not is_classifier and maybe():
-            inputs["target_positions"] = torch.randint(-1, length + 1, (batch, draw.choice([1, draw.randint(2, 9)])))
-        elif is_xlnet and not is_classifier and maybe():
-            inputs["input_q"] = torch.rand(batch, length) < 0.3
-        if options.get("attn_type") != "bi" and maybe():
-            inputs["resets"] = torch.rand(batch, length) < 0.15
-        segments.append(inputs)
-    return model, segments
-
-
-def run(model, segments, attention):
-    """The outputs and the `mems` of each segment, and with autograd also the gradients."""
-    model.set_attn_implementation(attention)
-    assert model.config._attn_implementation == attention
-    model.zero_grad()
-    outputs, memories = [], [None]
-    for inputs in segments:
-        output = model(**inputs, mems=memories[-1])
-        outputs.append(output[0])
-        memories.append(output.mems)
-    results = outputs, [(list(mems), mems.attention_mask) for mems in memories[1:]]
-    if not torch.is_grad_enabled():
-        return results
-    sum(output.sin().mean() for output in outputs).backward()
-    # The last layer's content stream is not computed if nobody reads it. Its gradients are zero either way.
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return *results, {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained.items()}
+from transformers_xl.modeling.fast import cpu_ops
 
 
 @pytest.mark.parametrize("seed", range(160))
@@ -91,6 +28,36 @@ def test_the_fast_path_equals_the_plain_one(seed, monkeypatch, without_kernels):
     close(run(model, segments, "sdpa"), expected, 5e-5)
     with torch.no_grad():
         close(run(model.eval(), segments, "sdpa"), expected[:2], 5e-5)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_strided_weights(seed, monkeypatch, without_kernels):
+    check_strided_weights(seed, monkeypatch)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_extreme_values(seed, without_kernels):
+    check_extreme_values(seed)
+
+
+@pytest.mark.parametrize("cls", [xl.TransfoXLModel, xl.XLNetModel])
+@pytest.mark.parametrize("grad", [False, True])
+def test_forward_mode_derivatives(cls, grad, monkeypatch):
+    monkeypatch.setattr(cpu_ops, "LARGE_WEIGHT", 0)
+    model, (embeds, tangent) = tiny(cls), torch.randn(2, 2, 6, 24)
+
+    def last_step(embeds):
+        return model(inputs_embeds=embeds[:, 5:], mems=model(inputs_embeds=embeds[:, :5]).mems)[0]
+
+    def derivatives(attention):
+        model.set_attn_implementation(attention)
+        with forward_ad.dual_level():
+            by_dual = forward_ad.unpack_dual(last_step(forward_ad.make_dual(embeds, tangent))).tangent
+        return by_dual, torch.func.jvp(last_step, (embeds,), (tangent,))[1]
+
+    expected = derivatives("eager")
+    with torch.set_grad_enabled(grad):
+        close(derivatives("sdpa"), expected)
 
 
 @pytest.mark.parametrize("cls", CLASSIFIERS)
@@ -136,15 +103,17 @@ def test_dropout_that_is_switched_on_in_evaluation_also_acts_in_decoding():
 
 @pytest.mark.parametrize("cls", [xl.TransfoXLModel, xl.XLNetModel])
 @pytest.mark.parametrize("grad", [False, True])
-def test_the_plain_path_is_short_enough_to_read(cls, grad):
-    model, ids, entered = tiny(cls, attn_implementation="eager"), tokens(2, 5), set()
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_default_call_is_short_enough_to_read(cls, grad, length):
+    model, ids, entered = tiny(cls), tokens(2, length), set()
     with torch.set_grad_enabled(grad):
         mems = model(ids).mems
         sys.setprofile(lambda frame, *_: entered.add((frame.f_globals["__name__"], frame.f_code)))
         model(ids, mems=mems)
         sys.setprofile(None)
-    ours = [module for module, code in entered if module.startswith("transformers_xl") and code.co_filename[0] != "<"]
-    assert 20 < len(ours) <= 35 and len(set(ours)) <= 8
+    named = [module for module, code in entered if "<" not in (code.co_filename[0], code.co_name[0])]
+    ours = [module for module in named if module.startswith("transformers_xl")]
+    assert 40 < len(ours) <= 70 and len(set(ours)) <= 18
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -183,14 +152,6 @@ def test_a_stream_in_segments_equals_one_pass(seed):
     with torch.set_grad_enabled(seed % 3 == 0):
         pieces = run_stream(model, ids.split(sizes, dim=1))
     close(torch.cat(pieces, dim=1), model(ids).last_hidden_state)
-
-
-def run_stream(model, segments):
-    outputs, mems = [], None
-    for segment in segments:
-        hidden, mems = model(segment, mems=mems, return_dict=False)
-        outputs.append(hidden)
-    return outputs
 
 
 def test_attention_memory_is_linear_in_length():

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStream
 
 import transformers_xl as xl
 from transformers_xl.inference import scoring
-from transformers_xl.modeling.fast import cuda_graph, dispatch
+from transformers_xl.modeling.fast import decoder, plan
 from transformers_xl.modeling.heads import generation, memory_recorder
 
 MODELS = {
@@ -175,9 +175,9 @@ def test_a_captured_step_decodes_as_a_plain_one(model, monkeypatch):
 
     inputs = padded([tokens(3), tokens(2)], "left")
     expected = generate(model, **inputs)
-    monkeypatch.setattr(cuda_graph, "record_graph", record_graph)
-    monkeypatch.setattr(cuda_graph, "STEPS_PER_CAPTURE", 6)
-    monkeypatch.setattr(generation, "generating", lambda model, _: dispatch.generating(model, wants_cuda_graph=True))
+    monkeypatch.setattr(decoder, "record_graph", record_graph)
+    monkeypatch.setattr(decoder, "STEPS_PER_CAPTURE", 6)
+    monkeypatch.setattr(generation, "Generation", lambda model, _: plan.Generation(model, wants_cuda_graph=True))
     actual = generate(model, **inputs, cache_implementation="static")
     close(actual.logits, expected.logits)
     assert len(captures) == 2
@@ -199,7 +199,10 @@ def test_returning_mems_takes_bounded_memory(strategy, monkeypatch):
     options = {"max_new_tokens": 60, "prefix_allowed_tokens_fn": only_row_0_ends_early, "no_repeat_ngram_size": 0}
     expected = generate(model, ids, **options, **strategy).mems
     monkeypatch.setattr(memory_recorder, "STEPS_PER_CLEANUP", 3)
-    model.register_forward_hook(lambda *_: sizes.append(len(dispatch.current_generation(model).recorder.added)))
+    record = memory_recorder.MemoryRecorder.record
+    monkeypatch.setattr(
+        memory_recorder.MemoryRecorder, "record", lambda self, mems: (record(self, mems), sizes.append(len(self.added)))
+    )
     close(list(generate(model, ids, **options, **strategy).mems), list(expected), 0)
     assert len(sizes) == 60 and max(sizes) < 20
 

@@ -3,18 +3,19 @@
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
+from every_head import HEADS, labelled
 from helpers import close, padded, tiny, tokens
-from test_fast_path import random_case, run
-from test_heads import HEADS, labelled
+from random_cases import random_case, run
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformers_xl as xl
-from transformers_xl.modeling.fast import stack
+from transformers_xl.modeling.fast import blocked_attention, fast_modules, plan
 
 aten = torch.ops.aten
 NO_KERNEL = {aten._unsafe_view, aten.empty, aten.empty_like, aten.new_empty, aten.new_empty_strided, aten.promote_types}
@@ -61,7 +62,10 @@ def test_a_classifier_launches_few_kernels(training, limit, dtype, shape):
 @pytest.mark.parametrize("seed", range(30))
 def test_merged_projections_change_nothing(seed, monkeypatch):
     model, segments = random_case(seed)
-    monkeypatch.setattr(stack, "may_merge_layers", lambda *_: not model.is_gradient_checkpointing)
+    monkeypatch.setattr(plan, "is_large", lambda *_: True)
+    monkeypatch.setattr(
+        plan, "with_faster_layers", lambda layers, _, segment: fast_modules.with_merged_weights(layers, segment)
+    )
     close(run(model, segments, "sdpa"), run(model, segments, "eager"), 5e-5)
 
 
@@ -79,7 +83,8 @@ def reads():
                     found.append(f"{caller.f_code.co_name}:{caller.f_lineno}")
             return function(*args, **(kwargs or {}))
 
-    with Reads():
+    # Blocked attention's check for an overflow runs only on a CPU.
+    with Reads(), patch.object(blocked_attention, "has_values", return_value=False):
         yield found
 
 

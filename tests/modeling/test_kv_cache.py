@@ -10,14 +10,11 @@ import pytest
 import torch
 from helpers import close, dense_flops, layers_of, padded, randomise, rows_projected, tiny, tokens
 from peft import LoraConfig, get_peft_model
-from test_memory import model  # noqa: F401
 from torch.distributed.utils import _apply_to_tensors
 from torch.nn.utils import prune
 
 import transformers_xl as xl
 from transformers_xl.modeling.xlnet.projections import use_linear_layers
-
-# ruff: noqa: F811
 
 
 def filled(model, **options):
@@ -63,6 +60,18 @@ CHANGES = {
     "hook on keys": hook("k", "qkv_net"),
     "hook on positions": hook("r", "r_net"),
     "hook on dropout": hook("drop", "dropout"),
+    "new data": lambda model: [setattr(p, "data", p.data * 1.5) for p in model.parameters()],
+    "new shared biases": lambda model: [setattr(p, "data", p.data + 1) for p in model.parameters(recurse=False)],
+    "transposed data": lambda model: [
+        setattr(w, "data", w.data.t().contiguous().t()) for w in weights(model, "0", "1")
+    ],
+    "epsilon": lambda model: [setattr(m, "eps", 0.5) for m in model.modules() if hasattr(m, "eps")],
+    "activation": lambda model: [
+        m.add_module(name, torch.nn.Tanh())
+        for m in list(model.modules())
+        for name, child in list(m.named_children())
+        if isinstance(child, torch.nn.ReLU) or name == "activation_function"
+    ],
     "to": lambda model: model.to(torch.float64),
     "there and back": lambda model: model.bfloat16().float(),
     "clamp_len": lambda model: setattr(model, "clamp_len", 2),
@@ -71,7 +80,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_cache_follows_the_model(model, change):
-    mems = filled(model)
+    mems = model(tokens(2, 1), mems=filled(model)).mems  # Also the decoder has seen the model.
     CHANGES[change](model)
     check_next_call(model, mems)
 

@@ -100,3 +100,14 @@ def test_a_compiled_model_needs_few_graphs_for_any_lengths(cls):
         batch = padded([tokens(length), tokens(length // 3)], "right") | {"labels": torch.tensor([0, 1])}
         close(compiled(**batch).logits, model(**batch).logits)
     assert sum("softmax" in graph.code for graph in graphs) <= 3 and len(graphs) <= 8
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("cls", CLASSIFIERS)
+def test_the_base_model_reads_as_its_classifier_does(cls, side):
+    model, batch = tiny(cls, segment_len=8, same_length=False), padded([tokens(21), tokens(5)], side)
+    expected = model(**batch, output_hidden_states=True).hidden_states[-1]
+    close(model.transformer(**batch).last_hidden_state, expected)
+    whole = tiny(cls, same_length=False).transformer(**batch)[0]
+    close(model.transformer(**batch, segment_len=-1, return_dict=False)[0], whole)
+    assert (whole[0] - expected[0]).abs().max() > 0.1

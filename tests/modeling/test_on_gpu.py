@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from helpers import close, padded, tiny, tokens
-from test_fast_path import random_case, run
+from random_cases import random_case, run
 from torch.utils import _pytree as pytree
 
 import transformers_xl as xl

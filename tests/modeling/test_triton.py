@@ -19,7 +19,7 @@ SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 @pytest.mark.slow
 def test_in_the_interpreter():
     checks = ROOT / "tests/modeling/triton_checks.py"
-    assert "21 passed" in python("-m", "pytest", "-q", checks, TRITON_INTERPRET=1).stdout
+    assert "24 passed" in python("-m", "pytest", "-q", checks, TRITON_INTERPRET=1).stdout
 
 
 @pytest.mark.slow
@@ -64,7 +64,7 @@ def test_every_feature_compiles_to_tiles_that_fit(capability, dtype, d_head, mon
     launches = launches_on(capability, model, monkeypatch)
     assert len(launches) == 3
     for launch, index, (inputs, *others) in launches:
-        kernel, tile = getattr(kernels, fused.KERNELS[index]), launch.tiles[index]
+        kernel, tile = getattr(kernels, fused.PROGRAMS[index]), launch.tiles[index]
         constants = launch.constants | {"FLAGS": 127, "BLOCK": tile.size}
         types = [*map(signature, (inputs, launch.masks, launch.sizes, launch.dropout, *others))]
         # On a card, Triton knows that tensors are aligned, and makes a constant of any size that is 1.

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from helpers import close
-from test_fast_path import random_case, run
+from helpers import close, tiny
+from operator_checks import check_compiled, check_operator
+from random_cases import random_case, run
 
+import transformers_xl as xl
 from transformers_xl.modeling.attention.masks import Mask
 from transformers_xl.modeling.attention.relative import Biases, naive_attention
 from transformers_xl.modeling.fast.triton_attention import Launch, Tile, triton_attention
@@ -105,3 +107,15 @@ def test_whole_models(seed, launches):
     model, segments = random_case(seed)
     close(run(model, segments, "triton"), run(model, segments, "eager"), 5e-5)
     assert launches
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_the_operator(dropout):
+    mask = Mask(3, 9, torch.device("cpu"), causal=True, window=5, segment_ids=torch.randint(2, (2, 12)))
+    check_operator(triton_attention, *operands(mask)[1], mask, dropout)
+
+
+def test_a_compiled_model_keeps_the_kernel(launches):
+    model = tiny(xl.XLNetModel, n_layer=1, use_mems_train=True, attn_implementation="triton")
+    check_compiled(model, "eager", lengths=(7, 9))
+    assert len(launches) == 6

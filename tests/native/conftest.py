@@ -1,7 +1,4 @@
-import ctypes
 import os
-import platform
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,8 +10,8 @@ from transformers_xl.native import library
 
 @pytest.fixture(autouse=True)
 def only_where_kernels_are_built():
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        pytest.skip("the kernels are built only on Linux x86-64")
+    if not library.instruction_sets():
+        pytest.skip("there are no kernels for this platform")
 
 
 @pytest.fixture(params=["avx512", "avx2", "portable"])
@@ -23,12 +20,12 @@ def kernels(request, monkeypatch):
     if request.param not in library.instruction_sets():
         pytest.skip(f"this processor has no {request.param}")
     path = library.build_path(request.param)
-    path = Path(os.environ.get("SANITIZED_KERNELS", path.parent), path.name)
-    if not path.exists():
+    path = Path(os.environ.get("KERNELS_FOLDER", path.parent), path.name)
+    if not (path.exists() or "KERNELS_FOLDER" in os.environ):
         unavailable("the kernels were not built")
-    build, call, called = ctypes.CDLL(str(path)), library.call, []
+    build, call, called = library.open_build(path), library.call, []
     monkeypatch.setattr(library, "load", lambda: build)
-    monkeypatch.setattr(library, "call", lambda kernel, arguments: (called.append(kernel), call(kernel, arguments)))
+    monkeypatch.setattr(library, "call", lambda kernel, *arguments: (called.append(kernel), call(kernel, *arguments)))
     return called
 
 

@@ -1,6 +1,7 @@
-"""That the kernels were built, can be switched off, and touch only their own memory."""
+"""That the kernels were built, that users can see if they were not, and that they touch only their own memory."""
 
-import runpy
+import os
+import re
 import shutil
 import subprocess
 
@@ -8,14 +9,34 @@ import pytest
 import torch
 from helpers import ROOT, python, unavailable
 
-from transformers_xl.native import library
+from transformers_xl.cli import main
+from transformers_xl.native import builds, library
 
 
-def test_the_kernels_were_built_and_can_be_switched_off(monkeypatch):
+def test_the_version_says_that_the_kernels_are_in_use(capsys):
     if library.load() is None:
-        unavailable("the kernels were not built")
-    monkeypatch.setenv("TRANSFORMERS_XL_NATIVE", "0")
-    assert library.load.__wrapped__() is None
+        unavailable(f"the kernels are {library.status()}")
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out.splitlines()[1] == f"CPU kernels: in use ({library.instruction_sets()[0]})"
+
+
+@pytest.mark.parametrize("reason", ["TRANSFORMERS_XL_NATIVE", "none for", "not built", "another version", "no OpenMP"])
+def test_the_version_says_why_they_are_not(reason, monkeypatch, tmp_path, capsys):
+    if library.load() is None:
+        unavailable(f"the kernels are {library.status()}")
+    monkeypatch.setattr(library, "_build_or_reason", library._build_or_reason.__wrapped__)
+    sources = shutil.copytree(builds.SOURCES, tmp_path / "csrc")
+    (sources / "matrix.h").write_text((sources / "matrix.h").read_text().replace("inputs, outputs", "outputs, inputs"))
+    changes = {
+        "TRANSFORMERS_XL_NATIVE": (os, "environ", os.environ | {"TRANSFORMERS_XL_NATIVE": "0"}),
+        "none for": (library, "INSTRUCTION_SETS", {}),
+        "not built": (library, "build_path", tmp_path.joinpath),
+        "another version": (builds, "SOURCES", sources),
+        "no OpenMP": (library, "OPENMP_FUNCTIONS", ["a_missing_function"]),
+    }
+    monkeypatch.setattr(*changes[reason])
+    assert library.load() is None and main(["--version"]) == 0
+    assert re.search(f"CPU kernels: not in use: .*{reason}", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
@@ -30,10 +51,9 @@ def test_no_address_is_passed_for_another_shape_stride_dtype_or_device(tensor):
 def test_the_kernels_pass_under_address_sanitizer(tmp_path):
     if shutil.which("g++") is None:
         unavailable("needs g++")
-    setup = runpy.run_path(str(ROOT / "setup.py"))
     for name in library.instruction_sets():
-        flags = [*setup["FLAGS"], *setup["INSTRUCTION_SETS"][name], "-O1", "-fsanitize=address", "-fPIC", "-shared"]
-        source, target = ROOT / setup["SOURCES"] / f"build_{name}.cpp", tmp_path / library.build_path(name).name
+        flags = [*builds.compiler_flags(name), "-O1", "-fsanitize=address", "-fPIC", "-shared"]
+        source, target = builds.SOURCES / f"build_{name}.cpp", tmp_path / library.build_path(name).name
         subprocess.run(["g++", *flags, source, "-o", target], check=True)
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
@@ -41,4 +61,4 @@ def test_the_kernels_pass_under_address_sanitizer(tmp_path):
     ]
     environment = {"LD_PRELOAD": ":".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0"}
     arguments = "-m", "pytest", "-q", "-x", "--capture=sys", ROOT / "tests/native/test_kernels.py"
-    assert " passed" in python(*arguments, cwd=ROOT, SANITIZED_KERNELS=tmp_path, **environment).stdout
+    assert " passed" in python(*arguments, cwd=ROOT, KERNELS_FOLDER=tmp_path, **environment).stdout

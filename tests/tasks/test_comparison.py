@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from helpers import REFERENCE, cli_error, run_cli, saved_with_tokenizer, story
-from test_existing_programs import saved_by_stock
+from stock_models import saved_by_stock
 
 import transformers_xl as xl
 
@@ -43,3 +43,8 @@ def test_differences_are_counted_and_shown(tmp_path, capsys):
 def test_only_xlnet_can_be_compared(tmp_path, capsys):
     folder = saved_with_tokenizer(xl.TransfoXLModel, tmp_path)
     assert "is for XLNet" in cli_error(capsys, "compare", "--model", folder, "--file", rows_for("", tmp_path))
+
+
+def test_a_long_document_model_is_refused(tmp_path, capsys):
+    folder = saved_with_tokenizer(xl.XLNetForSequenceClassification, tmp_path, segment_len=8)
+    assert "in segments" in cli_error(capsys, "compare", "--model", folder, "--file", rows_for("", tmp_path))

@@ -1,6 +1,7 @@
 """The `transformers-xl` command. Each subcommand calls a Python function and prints what it returns."""
 
 import inspect
+import json
 import logging
 import os
 import signal
@@ -18,13 +19,14 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
-from ..display import one_line, printable
+from ..files.display import one_line, printable
 from ..hub.pushing import push, wants_privacy
-from ..runs.loading import load_config
-from ..runs.settings import flag
-from ..runs.supported import refuse_unused
+from ..loading.models import load_config
+from ..native import library
+from ..options.declaring import flag, refuse_unused
+from ..tables.writing import plain
 from .options import Parser, UsageError
-from .printing import as_json, as_tables
+from .printing import as_tables
 
 MISTAKES = (ValueError, OSError, StrictDataclassError, SafetensorError, ImportError, FloatingPointError)
 ALLOCATOR_FAILURE = "DefaultCPUAllocator"
@@ -73,12 +75,12 @@ COMMANDS = {
     ),
     "evaluate": Command(
         "a language model's loss, or a fine-tuned model's scores",
-        ("tasks.evaluation:evaluate_task", "language.evaluation:evaluate_file"),
+        ("tasks.jobs:evaluate_task", "language.evaluation:evaluate_file"),
         ("--model model --file test.txt --mem-len 640", "--model tuned --file test.csv", "--model sst2 --task sst2"),
     ),
     "predict": Command(
         "predict for each row of a file",
-        ("tasks.prediction:predict",),
+        ("tasks.jobs:predict",),
         ("--model tuned --file new.csv --output-file labelled.csv",),
     ),
     "compare": Command(
@@ -88,17 +90,17 @@ COMMANDS = {
     ),
     "generate": Command(
         "continue a prompt",
-        ("inference.texts:generate_text",),
+        ("inference.jobs:generate_text",),
         ('--model model --prompt "The mill" --max-new-tokens 200 --stream',),
     ),
     "fill": Command(
         "fill several blanks jointly with XLNet",
-        ("inference.texts:fill_text",),
+        ("inference.jobs:fill_text",),
         ('--model xlnet --text "The _ _ stands on the river."',),
     ),
     "score": Command(
         "the log-probability of texts",
-        ("inference.texts:score_texts",),
+        ("inference.jobs:score_texts",),
         ('--model model --text "the mill turns" "turns mill the"', "--model model --file lines.txt"),
     ),
     "inspect": Command(
@@ -132,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     line = list(sys.argv[1:] if argv is None else argv)
     name, *words = [word for word in line if word != "--traceback"] or ["--help"]
     if name in ("-h", "--help", "--help-all", "--version"):
-        _show(metadata.version("transformers-xl") if name == "--version" else _overview())
+        _show(_version() if name == "--version" else _overview())
         return 0
     try:
         if name not in COMMANDS:
@@ -154,7 +156,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"transformers-xl: error: {one_line(error)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     if int(os.environ.get("RANK", 0)) == 0:
-        _show(as_json(result) if wants_json else result["text"] if name == "generate" else as_tables(result))
+        _show(json.dumps(plain(result)) if wants_json else result["text"] if name == "generate" else as_tables(result))
     if argv is None and torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     return 0
@@ -185,6 +187,10 @@ def _overview() -> str:
     return "\n".join(["usage: transformers-xl COMMAND [options]", "", *lines, "", "Each command has its own --help."])
 
 
+def _version() -> str:
+    return f"{metadata.version('transformers-xl')}\nCPU kernels: {library.status()}"
+
+
 def _load(reference: str) -> Callable[..., Any]:
     module, name = reference.split(":")
     function: Callable[..., Any] = getattr(import_module(f"..{module}", __package__), name)
@@ -210,7 +216,7 @@ def _evaluate(parser: Parser, on_task: Callable[..., Any], on_text: Callable[...
     """A model with a task's head gets that task's scores, and a language model its loss."""
     if "task" in options:
         function, mode = on_task, "--task"
-    elif _load("tasks.models:has_task_head")(load_config(options["model"])):
+    elif _load("tasks.configuring:has_task_head")(load_config(options["model"])):
         function, mode = on_task, "a fine-tuned model"
     else:
         function, mode = on_text, "a language model"

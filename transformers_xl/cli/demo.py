@@ -19,8 +19,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..language.evaluation import evaluate_file
 from ..language.jobs import train
-from ..runs.progress import without_library_bars
 from ..tasks.finetuning import finetune
+from ..training.progress import without_library_bars
 
 PACKAGES = ("asyncio", "email", "logging", "unittest")
 """The classifier tells which of these a docstring is from."""

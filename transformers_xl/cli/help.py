@@ -7,14 +7,9 @@ import shutil
 import textwrap
 from collections.abc import Callable, Sequence
 
-from ..runs.presets import PRESETS
+from ..options.presets import PRESETS
 from ..tasks.catalogue import TASKS
 
-SHARED_OPTIONS = {
-    "output_dir": "Where the model and its checkpoints go.",
-    "overwrite_output_dir": "Replace an earlier run there, once the new one is saved.",
-}
-"""These belong to the life cycle, so no job documents them."""
 CHOICES = {"preset": list(PRESETS), "task": list(TASKS)}
 TRAINER_FLAGS = (
     "Trainer's flags work too, such as --max-steps, --num-train-epochs, --learning-rate, "

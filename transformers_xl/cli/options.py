@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import inspect
-import json
 import re
 import sys
 import typing
@@ -16,8 +15,8 @@ from typing import Any, NoReturn
 from transformers import HfArgumentParser, TrainingArguments
 from transformers.hf_argparser import string_to_bool
 
-from ..runs.settings import flag
-from .help import SHARED_OPTIONS, argument_docs, short_help
+from ..options.declaring import flag, parse_overrides
+from .help import argument_docs, short_help
 
 SPELLINGS = {
     "max_length": ["--max-seq-length"],
@@ -75,7 +74,7 @@ class Parser(HfArgumentParser):
         named = {p.name: p for p in parameters if p.kind is not p.VAR_KEYWORD and p.name not in PYTHON_ONLY}
         self.examples, self.trains = examples, any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.required = [name for name, p in named.items() if p.default is p.empty and len(functions) == 1]
-        docs = SHARED_OPTIONS | {name: text for function in functions for name, text in argument_docs(function).items()}
+        docs = {name: text for function in functions for name, text in argument_docs(function).items()}
         self.own = [self._add_parameter(p, docs.get(name, ""), name in positional) for name, p in named.items()]
         self.own += [
             self.add_argument("--json", action="store_true", help="Print the result as one JSON object."),
@@ -150,17 +149,7 @@ def _alternatives(annotation: object) -> Sequence[Any]:
 
 
 def _overrides(text: str) -> dict[str, Any]:
-    """Read `a=1,b=[2,3],c=relu`, or a JSON object."""
-    if text.lstrip().startswith("{"):
-        return dict(json.loads(text))
-    pairs = [pair.partition("=") for pair in re.split(r",(?![^\[]*\])", text)]
-    if not all(equals for _, equals, _ in pairs):
-        raise argparse.ArgumentTypeError(f"expected name=value pairs with commas between them, not {text!r}")
-    return {name.strip(): _value(value.strip()) for name, _, value in pairs}
-
-
-def _value(text: str) -> object:
     try:
-        return json.loads({"none": "null"}.get(text.lower(), text.lower()))
-    except ValueError:
-        return text
+        return parse_overrides(text)
+    except ValueError as error:  # argparse would show a message of its own.
+        raise argparse.ArgumentTypeError(error) from None

@@ -1,27 +1,12 @@
-"""A command's result as JSON or as readable tables."""
+"""A command's result as readable tables."""
 
-import json
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..display import printable
+from ..files.display import printable
 
 MAX_CELL = 70
-
-
-def as_json(result: Mapping[str, object]) -> str:
-    return json.dumps(_finite(result))
-
-
-def _finite(value: object) -> object:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _cell(value: object) -> str:

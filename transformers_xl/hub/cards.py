@@ -8,10 +8,10 @@ from typing import Any
 from huggingface_hub import EvalResult, HfApi, ModelCard, ModelCardData
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..display import one_line
-from ..integrations.int8_format import is_int8
+from ..files.display import one_line
+from ..modeling.plain_guard import what_stock_lacks
 from ..modeling.privacy import open_repository
-from ..modeling.xlnet.config import POOLING_HEADS
+from ..quantization.int8_format import is_int8
 
 CARD = "README.md"
 FAMILIES = {"xlnet": ("XLNet", "1906.08237"), "transfo-xl": ("Transformer-XL", "1901.02860")}
@@ -85,8 +85,11 @@ def model_card(
     dataset_name = dataset_name or dataset or "custom"
     dataset_name = dataset_name if is_hub_id(dataset_name) else one_line(Path(dataset_name).absolute().name)
     dataset = dataset if dataset and is_hub_id(dataset) else None
+    positive = {key: value for key, value in (results or {}).items() if key == "positive_class"}
+    shown = {"average_precision": f"average_precision of {one_line(*positive.values())}"} if positive else {}
     measured = [
-        EvalResult(pipeline_tag, dataset or "custom", dataset_name, metric, value) for metric, value in numbers.items()
+        EvalResult(pipeline_tag, dataset or "custom", dataset_name, metric, value, metric_name=shown.get(metric))
+        for metric, value in numbers.items()
     ]
     data = ModelCardData(
         library_name="transformers",
@@ -101,13 +104,15 @@ def model_card(
         f"# {as_text(name)}",
         f"{as_text(family)} for {pipeline_tag.replace('-', ' ')}. {as_text(origin)}".strip(),
     ]
-    lacking = _what_transformers_lacks(config, keeps_accents) if config.model_type == "xlnet" else ""
-    lacking = "int8 layers of this kind" if is_int8(config) else lacking
+    lacking = []
+    if config.model_type == "xlnet":
+        lacking = what_stock_lacks(config.to_dict()) + ["a tokenizer that keeps accents"] * keeps_accents
+    lacking = ["its int8 layers"] if is_int8(config) else lacking
     sections += ["## Use", f"```python\n{_snippet(config, architecture, model_id, has_tokenizer, bool(lacking))}\n```"]
     if lacking:
-        sections += [f"Plain transformers gives other answers or fails, since it has no {lacking}. Keep the import."]
+        sections += [f"Keep the import. Plain transformers refuses this model, which needs {' and '.join(lacking)}."]
     if numbers:
-        sections += [f"## Results on {as_text(dataset_name)}", _table(("Metric", "Value"), numbers)]
+        sections += [f"## Results on {as_text(dataset_name)}", _table(("Metric", "Value"), numbers | positive)]
     if settings:
         sections += ["## Settings", _table(("Setting", "Value"), settings)]
     return ModelCard(f"---\n{data.to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n")
@@ -174,19 +179,6 @@ def _snippet(
     lines += [_model_id_line(model_id), f"model = {auto_class}.from_pretrained(model_id{remote})"]
     lines += [f"tokenizer = AutoTokenizer.from_pretrained(model_id{remote})"] * has_tokenizer
     return "\n".join([*lines, ending])
-
-
-def _what_transformers_lacks(config: PreTrainedConfig, keeps_accents: bool) -> str:
-    """The options of this XLNet that its own XLNet does not implement."""
-    pools = any(name in POOLING_HEADS for name in config.architectures or ())
-    uses = {
-        "free head width": getattr(config, "d_head", None) and config.n_head * config.d_head != config.d_model,
-        "attention pooling": pools and getattr(config, "summary_type", None) == "attn",
-        "pooling that skips padding": pools and getattr(config, "summary_type", None) in ("first", "mean"),
-        "reading of long documents in segments": getattr(config, "segment_len", None),
-        "tokenizer that keeps accents and other marks": keeps_accents,
-    }
-    return " and no ".join(name for name, is_used in uses.items() if is_used)
 
 
 def _table(header: Sequence[str], rows: Mapping[str, object]) -> str:

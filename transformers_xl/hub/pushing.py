@@ -8,13 +8,13 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from transformers import PreTrainedConfig
 
-from ..display import command_line
+from ..files.display import command_line
+from ..files.model_files import CONFIGS, MODULES, WEIGHTS, model_files, superseded
+from ..files.record import Record, written_by_us
+from ..files.saving import recover
 from ..modeling.privacy import open_repository
-from ..runs.manifest import written_by_us
-from ..runs.record import Record
-from ..saving import recover
+from ..tokenization.tokenization_transfo_xl import without_cut_words
 from .cards import CARD, cards_in, is_hub_id, is_our_card, model_card, renamed
-from .model_files import CONFIGS, WEIGHTS, model_files, superseded
 
 SAVED_PATH = re.compile(r"(base_model)?_?name_or_path|\w+_file")
 """The keys under which transformers and PEFT write down where a model or a vocabulary was loaded from."""
@@ -70,7 +70,7 @@ def push_folder(
         raise FileNotFoundError(f"{folder} is no model folder: it has no config.json.")
     if not any(map(WEIGHTS.fullmatch, names)):
         raise FileNotFoundError(f"{folder} is no model folder: it has no weights.")
-    files = {name: _without_local_paths(folder / name) for name in names} | _notes_of_the_run(folder)
+    files = {name: _for_others(folder / name) for name in names} | _notes_of_the_run(folder)
     repo_id = repo_id or folder.resolve().name
     api = HfApi(token=token)
     try:
@@ -96,15 +96,16 @@ def push_folder(
     return {"url": f"{api.endpoint}/{repo_id}", "visibility": "private" if is_private else "public"}, commit
 
 
-def _without_local_paths(path: Path) -> Path | bytes:
+def _for_others(path: Path) -> Path | bytes:
+    """A file without this machine's paths, and without the words that were cut from a vocabulary."""
     if path.name not in (*CONFIGS, "tokenizer_config.json"):
         return path
     settings = json.loads(path.read_bytes())
     local = [key for key, value in settings.items() if SAVED_PATH.fullmatch(key) and isinstance(value, str)]
     if path.name == "adapter_config.json":  # An adapter needs its base model's name, if that is on the Hub.
         local = [key for key in local if not is_hub_id(settings[key])]
-    kept = {key: value for key, value in settings.items() if key not in local}
-    return json.dumps(kept, indent=2).encode() if local else path
+    kept = without_cut_words({key: value for key, value in settings.items() if key not in local})
+    return path if kept == settings else json.dumps(kept, indent=2).encode()
 
 
 def _notes_of_the_run(folder: Path) -> dict[str, Path | bytes]:
@@ -121,6 +122,8 @@ def _card(folder: Path, names: list[str], repo_id: str, old_card: bytes | None) 
     """The card that we wrote into the folder. Without one, a new card, unless the user wrote one on the Hub."""
     if cards := cards_in(folder):
         return {CARD: renamed(cards[-1].read_text(encoding="utf-8"), repo_id).encode()}
+    if MODULES in names:  # Our card would show how to load its first stage alone.
+        return {}
     if "config.json" not in names or (old_card is not None and not is_our_card(old_card)):
         return {}
     settings = json.loads((folder / "config.json").read_bytes())

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from transformers import PreTrainedModel
 
-from ..integrations.int8_format import is_int8
 from ..modeling.memory import Memory
+from ..quantization.int8_format import is_int8
 
 FREE_SIZES = {"batch": 2, "choices": 3, "targets": 5, "slots": 7, "length": 11}
 """The axes that may have any size, and the size at which each is traced."""

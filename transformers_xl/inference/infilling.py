@@ -9,14 +9,15 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..tokenization.original_encoding import WORD_START
+from ..tokenization.unknown_tokens import UnknownTokens
 from .batching import token_batches
 
+_IN_WORD = r"[^\W\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff]"
+"""An underscore beside one of these is part of a name. Scripts without spaces, such as Thai, are left out."""
+BLANK = rf"(?<!{_IN_WORD})_+(?!{_IN_WORD})"
 MAX_BLANKS, MAX_TOKENS, MAX_BEAMS = 256, 4096, 1024
 BATCH_SIZE = 20
 """The default number of beams, so that a text of the usual length takes one call for each blank."""
-_IN_WORD = r"[^\W\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff]"
-"""An underscore beside one of these is part of a name. Scripts without spaces, such as Thai, are left out."""
-_BLANK = rf"(?<!{_IN_WORD})_+(?!{_IN_WORD})"
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def fill_blanks(
             f"top_k and num_beams must be at least 1 and at most {MAX_BEAMS:,}, not {top_k} and {num_beams}."
         )
     mask = str(tokenizer.mask_token)
-    masked = re.sub(_BLANK, mask, text)
+    masked = re.sub(BLANK, mask, text)
     encoded = tokenizer(masked, return_tensors="pt", split_special_tokens=False, verbose=False)
     beams, segments = encoded["input_ids"].to(model.device), encoded["token_type_ids"].to(model.device)
     blanks = beams == tokenizer.mask_token_id
@@ -68,6 +69,8 @@ def fill_blanks(
         raise ValueError(f"The text must have 1 to {MAX_BLANKS} blanks, written _ or <mask>, but has {len(positions)}.")
     if beams.shape[1] > MAX_TOKENS:
         raise ValueError(f"The text has {beams.shape[1]:,} tokens, and the limit is {MAX_TOKENS:,}. Pass a part of it.")
+    unknown, given = UnknownTokens.of(tokenizer), " ".join(masked.split(mask))
+    unknown.check(unknown.share_in(given, tokenizer(given, add_special_tokens=False)["input_ids"]), "this text")
 
     order, totals = blank_inputs(blanks, jointly=True), torch.zeros(1, device=model.device)
     width = max(num_beams, top_k)

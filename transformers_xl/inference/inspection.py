@@ -1,17 +1,19 @@
 """The `inspect` job: pictures of what a model attends to, and why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 from transformers import AutoModel
 
+from ..loading.models import load_tokenizer, load_trained
 from ..modeling.attention.masks import ALL, Mask
 from ..modeling.attention.relative import naive_attention, score_terms
-from ..runs.loading import load_tokenizer, load_trained
+from ..options.declaring import PathLike, Results, job
+from ..options.shared import ModelOptions
 
 MAX_TOKENS = 256
 MAX_LABELLED = 72
@@ -26,36 +28,29 @@ class Recording:
     terms: dict[str, Tensor]
 
 
-def inspect_model(
-    model: str | Path,
-    text: str,
-    *,
-    output_dir: str | Path = "inspection",
-    text_pair: str | None = None,
-    tgt_len: int | None = None,
-    layer: int = -1,
-    head: int | None = None,
-    order: list[int] | None = None,
-) -> dict[str, Any]:
-    """Draw one layer's attention from the last `tgt_len` tokens (by default half), with the rest as memory.
+@dataclass
+class InspectOptions(ModelOptions):
+    text: Annotated[str, "The text to read."]
+    _: KW_ONLY
+    output_dir: Annotated[PathLike, "Where to write the pictures."] = "inspection"
+    text_pair: Annotated[str | None, "A second text."] = None
+    tgt_len: Annotated[int | None, "Tokens in the segment."] = None
+    layer: Annotated[int, "The layer to draw, from 0."] = -1
+    head: Annotated[int | None, "The head to draw, from 0. By default their mean."] = None
+    order: Annotated[list[int] | None, "A factorization order, as positions from 0, for XLNet's two masks."] = None
 
-    Args:
-        model: a model folder or Hub id
-        text: the text to read
-        output_dir: where to write the pictures
-        text_pair: a second text
-        tgt_len: tokens in the segment
-        layer: the layer to draw, from 0
-        head: the head to draw, from 0; by default their mean
-        order: a factorization order, as positions from 0, for which to draw XLNet's two masks
-    """
+
+@job(InspectOptions)
+def inspect_model(options: InspectOptions) -> Results:
+    """Draw one layer's attention from the last `tgt_len` tokens (by default half), with the rest as memory."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
         raise ImportError("inspect needs matplotlib. Install it, or this package's `plot` extra.") from None
-    tokenizer, loaded = load_tokenizer(model), load_trained(AutoModel, model)
+    tokenizer, loaded = load_tokenizer(options.model), load_trained(AutoModel, options.model)
+    tgt_len, layer, head, order = options.tgt_len, options.layer, options.head, options.order
     config, is_xlnet = loaded.config, loaded.config.model_type == "xlnet"
-    inputs = tokenizer(text, text_pair, return_tensors="pt").to(loaded.device)
+    inputs = tokenizer(options.text, options.text_pair, return_tensors="pt").to(loaded.device)
     tokens = inputs.tokens()
     if not 2 <= len(tokens) <= MAX_TOKENS:
         raise ValueError(f"The text must have 2 to {MAX_TOKENS} tokens to be drawn, and has {len(tokens)}.")
@@ -83,8 +78,8 @@ def inspect_model(
     elif order:
         raise ValueError("Only XLNet has a factorization order.")
 
-    Path(output_dir).mkdir(parents=True, exist_ok=True)
-    paths = [Path(output_dir, f"{name}.png") for name in figures]
+    Path(options.output_dir).mkdir(parents=True, exist_ok=True)
+    paths = [Path(options.output_dir, f"{name}.png") for name in figures]
     for path, figure in zip(paths, figures.values(), strict=True):
         figure.savefig(path, dpi=90)
     on_memory = float(chosen.weights[heads, :, :remembered].sum(dim=-1).mean())
@@ -117,12 +112,12 @@ def record_attention(model: Any, inputs: Any, remembered: int) -> list[Recording
 
     # Keep all of the text, and nothing before it, whatever the config says.
     layers = model.layer if model.config.model_type == "xlnet" else model.layers
-    options = {"mem_len": -1, "use_cache": True}
+    options = {"mem_len": -1, "use_cache": True, "segment_len": -1}
     if model.config.model_type == "xlnet":
         options |= {"reuse_len": 0, "bi_data": False}
     mems = model(**{k: v[:, :remembered] for k, v in inputs.items()}, **options).mems if remembered else None
     hooks = [
-        layer.register_forward_pre_hook(lambda _, args: tuple(recording_attention if callable(a) else a for a in args))
+        layer.register_forward_pre_hook(lambda _, args: (*args[:-1], replace(args[-1], kernel=recording_attention)))
         for layer in layers
     ]
     try:

@@ -15,8 +15,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, XLNetConfig
 from ..modeling.checks import IGNORE_INDEX, HostCopy
 from ..modeling.fast.fast_modules import with_fast_ops
 from ..modeling.heads.losses import precise
-from ..modeling.heads.segments import evaluation_lengths
-from ..tokenization.unknown_tokens import check_unknown_share, count_unknown
+from ..modeling.long_rows import evaluation_lengths
+from ..tokenization.unknown_tokens import UnknownTokens
 from .batching import chunks, token_batches
 from .infilling import MAX_TOKENS
 
@@ -33,7 +33,7 @@ _HEAD_ARGUMENTS = ("labels", "shift_labels", "output_logits")
 @dataclass(frozen=True)
 class TextScore:
     log_prob: float
-    """The sum over the scored tokens, in nats. It is NaN if most of the tokens are unknown."""
+    """The sum over the scored tokens, in nats. It is NaN if too many of the tokens are unknown."""
     tokens: int
     token_log_probs: list[float]
     unknown: float
@@ -97,8 +97,9 @@ def score(
             f"A text has {max(lengths):,} tokens, and the limit for bidirectional scores is {MAX_TOKENS:,}."
         )
     check_context(model, max(lengths, default=0))
-    unknown = [count_unknown(tokenizer, text, row) for text, row in zip(texts, rows, strict=True)]
-    check_unknown_share(sum(unknown) / max(1, sum(lengths)), "these texts")
+    unknown = UnknownTokens.of(tokenizer)
+    counts = list(map(unknown.count_in, texts, rows))
+    unknown.check(sum(counts) / max(1, sum(lengths)), "these texts")
     if max(map(max, filter(None, rows)), default=0) >= model.config.vocab_size:
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model only {model.config.vocab_size}.")
     start = start_token(model, tokenizer)
@@ -113,8 +114,8 @@ def score(
             )
             for index, row in zip(chosen, log_probs.tolist(), strict=True):
                 row = row[: lengths[index]]
-                share = unknown[index] / max(1, len(row))
-                scores[index] = TextScore(math.nan if share > 1 / 2 else sum(row), len(row), row, share)
+                share = counts[index] / max(1, len(row))
+                scores[index] = TextScore(math.nan if unknown.are_too_many(share) else sum(row), len(row), row, share)
     finally:
         model.train(was_training)
     return [scores[index] for index in range(len(rows))]
@@ -166,7 +167,9 @@ def _given_all_others(model: Any, ids: Tensor, batch_size: int) -> Tensor:
         is_target = torch.arange(length, device=ids.device) == targets[:, None]
         order = {"perm_mask": is_target[:, None].expand(-1, length, -1), "target_positions": targets[:, None]}
         texts = {"input_ids": ids[rows].clamp(min=0), "attention_mask": ids[rows] >= 0}
-        hidden = model.transformer(**texts, **order, use_mems=False, bi_data=False, return_dict=True).last_hidden_state
+        hidden = model.transformer(
+            **texts, **order, use_mems=False, bi_data=False, segment_len=-1, return_dict=True
+        ).last_hidden_state
         log_probs[rows, targets] = -_losses(model, hidden[:, 0], ids[rows, targets]).float()
     return log_probs
 

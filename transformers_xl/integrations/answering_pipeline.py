@@ -41,46 +41,43 @@ class QuestionAnsweringPipeline(Pipeline):
             raise TypeError(f"The question-answering pipeline has no option {name!r}.")
         return options, options, options | ({} if top_k is None else {"top_k": top_k})
 
-    def _format(
+    def _runner(
         self,
         max_seq_len: int | None = None,
         doc_stride: int | None = None,
-        max_answer_len: int | None = None,
         handle_impossible_answer: bool | None = None,
+        **_: object,
     ) -> Any:
         from ..tasks.catalogue import TASKS
-        from ..tasks.models import make_format, remembered
+        from ..tasks.configuring import remembered
+        from ..tasks.runner import TaskRunner
 
-        stored = remembered(self.model.config)
-        may_abstain = stored.get("task") == "squad_v2" if handle_impossible_answer is None else handle_impossible_answer
+        is_trained_so = remembered(self.model.config).get("task") == "squad_v2"
+        may_abstain = is_trained_so if handle_impossible_answer is None else handle_impossible_answer
         task = TASKS["squad_v2" if may_abstain else "squad"]
-        length = max_seq_len or stored.get("max_length", task.max_length)
-        stride = stored.get("doc_stride") if doc_stride is None else doc_stride
-        form: Any = make_format(task, self.model, self.tokenizer, length, stride)
-        form.max_answer_length = max_answer_len or form.max_answer_length
-        return form
+        return TaskRunner(task, self.model, self.tokenizer, max_seq_len or None, doc_stride)
 
     def preprocess(self, input_: Any, **options: Any) -> Any:
         for name in ("question", "context"):
             if not (isinstance(input_, dict) and isinstance(input_.get(name), str) and input_[name].strip()):
                 raise ValueError(f"Each input needs a {name}, which is a text that is not empty.")
-        example = {name: input_[name] for name in ("question", "context")}
         with _ENCODING:
-            return {"examples": [example], "windows": self._format(**options).encode([example])}
+            format = self._runner(**options).format
+            example = format.example_class(input_["question"], input_["context"])
+            return {"examples": [example], "windows": format.encode([example])}
 
     def _forward(self, input_tensors: Any, windows_at_once: int = 8, **options: Any) -> Any:  # type: ignore[override]
-        from ..tasks.runner import run_features
-
         flat = [window for windows in input_tensors["windows"] for window in windows]
-        outputs = iter(run_features(self._format(**options), flat, windows_at_once))
+        outputs = iter(self._runner(**options).run(flat, windows_at_once))
         return {**input_tensors, "outputs": [list(islice(outputs, len(own))) for own in input_tensors["windows"]]}
 
     def postprocess(self, model_outputs: Any, top_k: int = 1, index: int = 0, **options: Any) -> Any:  # type: ignore[override]
-        form = self._format(**options)
+        format = self._runner(**options).format
+        format.max_answer_length = options.get("max_answer_len") or format.max_answer_length
         found = [model_outputs[name][index] for name in ("examples", "windows", "outputs")]
-        decoded = form.decode(*found)
+        decoded = format.decode(*found)
         best = {name: decoded[name] for name in ("answer", "start", "end", "score")}
-        return best if top_k == 1 else [best, *(other for other in form.candidates(*found)[0] if other != best)][:top_k]
+        return best if top_k == 1 else [best, *(own for own in format.candidates(*found)[0] if own != best)][:top_k]
 
     def get_iterator(
         self, inputs: Iterable[object], num_workers: int, batch_size: int, *options: Any

@@ -3,16 +3,13 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AutoModelForQuestionAnswering, pipelines
 from transformers.pipelines import feature_extraction, fill_mask, text_generation, token_classification
 from transformers.pipelines.text_generation import ReturnType
 
 from ..inference.infilling import blank_inputs
 from ..modeling.heads.generation import continuation
-from ..modeling.heads.long_rows import read_in_segments
-from ..modeling.heads.segments import evaluation_lengths
+from ..modeling.long_rows import evaluation_lengths
 from .adapters import our_model_in
-from .answering_pipeline import QuestionAnsweringPipeline
 
 
 def _is_ours(model: Any) -> bool:
@@ -68,12 +65,8 @@ class FeatureExtractionPipeline(feature_extraction.FeatureExtractionPipeline):
         model: Any = our_model_in(self.model)
         is_token = model_inputs["attention_mask"] != 0
         is_causal_body = model is model.base_model and model.config.attn_type != "bi"
-        options = {"use_cache": False} | (evaluation_lengths(model.config) if is_causal_body else {})
-        if (segment_len := options.pop("segment_len", None)) is None:
-            return {"features": self.model(**model_inputs, **options)[0], "real": is_token}
-        by_token = {name: tensor for name, tensor in model_inputs.items() if name != "attention_mask"}
-        output = read_in_segments(self.model, segment_len, by_token, is_token, None, options, one_shape=False)
-        return {"features": output[0], "real": is_token}
+        options = evaluation_lengths(model.config) if is_causal_body else {}
+        return {"features": self.model(**model_inputs, **options, use_cache=False)[0], "real": is_token}
 
     def postprocess(self, model_outputs: Any, *args: object, **kwargs: object) -> object:
         if _is_ours(self.model):
@@ -91,19 +84,3 @@ class TokenClassificationPipeline(token_classification.TokenClassificationPipeli
             for entity in entities:
                 entity["index"] -= padding
         return entities
-
-
-def register_pipelines() -> None:
-    tasks = pipelines.PIPELINE_REGISTRY.supported_tasks
-    for task, ours in (
-        ("text-generation", TextGenerationPipeline),
-        ("fill-mask", FillMaskPipeline),
-        ("feature-extraction", FeatureExtractionPipeline),
-        ("token-classification", TokenClassificationPipeline),
-    ):
-        current = tasks[task]["impl"]  # A class, or its dotted name.
-        if getattr(current, "__module__", current).startswith("transformers."):  # Another plugin's choice stands.
-            tasks[task]["impl"] = ours
-    answering = {"impl": QuestionAnsweringPipeline, "pt": (AutoModelForQuestionAnswering,), "type": "text"}
-    tasks.setdefault("question-answering", answering)
-    getattr(pipelines, "REMOVED_TASKS", {}).pop("question-answering", None)

@@ -4,8 +4,6 @@ A Trainer for any other model is not affected.
 """
 
 import inspect
-from collections.abc import Callable
-from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -17,40 +15,14 @@ from ..modeling.memory import Memory
 from ..modeling.privacy import open_repository
 from ..modeling.transfo_xl.heads import TransfoXLLMHeadModel, next_tokens
 from ..modeling.xlnet.config import XLNetConfig
-from ..modeling.xlnet.pooling import skips_padding
+from ..modeling.xlnet.head_record import XLNetTaskHead, record_of_saved_head, take_record
 from .adapters import our_model_in
 
 
-@cache
-def check_every_trainer() -> None:
-    try:
-        from transformers import Trainer
-    except ImportError:  # Trainer imports PEFT, which may be too old. The models still work then.
+def refuse_wrong_options(init: Any, trainer: Any, *args: object, **kwargs: object) -> None:
+    init(trainer, *args, **kwargs)
+    if (model := our_model_in(trainer.model)) is None:
         return
-    _after(Trainer, "__init__", _refuse_wrong_options)
-    _after(Trainer, "init_hf_repo", _refuse_public_repository)
-    _after(Trainer, "_set_signature_columns_if_needed", _keep_shift_labels)
-    _after(Trainer, "_load_from_checkpoint", _pool_as_the_checkpoint_did)
-    Trainer.prediction_step = _with_plain_mems(Trainer.prediction_step)  # type: ignore[method-assign]
-    Trainer._get_num_items_in_batch = _counting_targets(Trainer._get_num_items_in_batch)  # type: ignore[method-assign]
-    for name in ("get_eval_dataloader", "get_test_dataloader"):
-        setattr(Trainer, name, _with_repeated_draws(getattr(Trainer, name)))
-
-
-def _after(trainer_class: type, name: str, check: Callable[[Any, Any, dict[str, Any]], None]) -> None:
-    """Call `check(trainer, model, arguments by name)` after a method of Trainer, if the model is ours."""
-    method = getattr(trainer_class, name)
-
-    @wraps(method)
-    def method_then_check(trainer: Any, *args: object, **kwargs: object) -> None:
-        method(trainer, *args, **kwargs)
-        if (model := our_model_in(trainer.model)) is not None:
-            check(trainer, model, inspect.signature(method).bind(trainer, *args, **kwargs).arguments)
-
-    setattr(trainer_class, name, method_then_check)
-
-
-def _refuse_wrong_options(trainer: Any, model: Any, _: dict[str, Any]) -> None:
     if trainer.args.use_liger_kernel:
         raise ValueError("use_liger_kernel is not supported: Liger has no kernels for Transformer-XL or XLNet.")
     if trainer.args.label_smoothing_factor and model.can_generate():
@@ -69,69 +41,58 @@ def _predicts_one_class(model: Any) -> bool:
     return not is_regression and model.config.problem_type != "multi_label_classification"
 
 
-def _refuse_public_repository(trainer: Any, model: Any, options: dict[str, Any]) -> None:
+def refuse_public_repository(create: Any, trainer: Any, *args: object, **kwargs: object) -> None:
     """The Hub applies `private` only to a repository that it creates."""
+    create(trainer, *args, **kwargs)
+    options = inspect.signature(create).bind(trainer, *args, **kwargs).arguments
     private = trainer.args.hub_private_repo if options.get("private") is None else options["private"]
-    if private and trainer.is_world_process_zero():
+    if private and our_model_in(trainer.model) is not None and trainer.is_world_process_zero():
         open_repository(trainer.hub_model_id, True, options.get("token") or trainer.args.hub_token)
 
 
-def _keep_shift_labels(trainer: Any, model: Any, _: dict[str, Any]) -> None:
+def keep_shift_labels(set_columns: Any, trainer: Any) -> None:
     """Trainer drops each column that the signature of `forward` does not name."""
-    if isinstance(model, TransfoXLLMHeadModel) and "shift_labels" not in trainer._signature_columns:
+    set_columns(trainer)
+    is_language_model = isinstance(our_model_in(trainer.model), TransfoXLLMHeadModel)
+    if is_language_model and "shift_labels" not in trainer._signature_columns:
         trainer._signature_columns.append("shift_labels")
 
 
-def _pool_as_the_checkpoint_did(trainer: Any, model: Any, options: dict[str, Any]) -> None:
-    """Trainer loads only the weights. Those of a run under plain transformers may have learned to pool padding."""
-    path = Path(options["resume_from_checkpoint"], "config.json")
-    if hasattr(model, "sequence_summary") and path.exists():
-        model.config.summary_skips_padding = skips_padding(XLNetConfig.from_pretrained(path))
+def load_head_record(load: Any, trainer: Any, resume_from_checkpoint: str, *args: object, **kwargs: object) -> Any:
+    """Trainer loads only the weights, and the record of how their head was trained is in the checkpoint's config."""
+    path = Path(resume_from_checkpoint, "config.json")
+    if isinstance(trainer.model, XLNetTaskHead) and path.exists():
+        take_record(trainer.model, record_of_saved_head(XLNetConfig.from_pretrained(path)), replace=True)
+    return load(trainer, resume_from_checkpoint, *args, **kwargs)
 
 
-def _with_plain_mems(prediction_step: Any) -> Any:
+def return_plain_mems(prediction_step: Any, *args: object, **kwargs: object) -> Any:
     """Trainer gathers only tensors and tuples. It leaves `mems` out only if the outermost model has our config."""
-
-    @wraps(prediction_step)
-    def step(*args: object, **kwargs: object) -> Any:
-        loss, outputs, labels = prediction_step(*args, **kwargs)
-        if type(outputs) is tuple:
-            outputs = tuple(tuple(output) if isinstance(output, Memory) else output for output in outputs)
-        return loss, outputs, labels
-
-    return step
+    loss, outputs, labels = prediction_step(*args, **kwargs)
+    if type(outputs) is tuple:
+        outputs = tuple(tuple(output) if isinstance(output, Memory) else output for output in outputs)
+    return loss, outputs, labels
 
 
-def _with_repeated_draws(get_dataloader: Any) -> Any:
+def repeat_draws(get_dataloader: Any, trainer: Any, *args: object, **kwargs: object) -> Any:
     """Trainer has one collator for all data. Scores on other targets each time could not be compared."""
-
-    @wraps(get_dataloader)
-    def get(trainer: Any, *args: object, **kwargs: object) -> Any:
-        collator = trainer.data_collator
-        if not isinstance(collator, PermutationCollator):
-            return get_dataloader(trainer, *args, **kwargs)
-        trainer.data_collator = collator.for_evaluation()
-        try:
-            return get_dataloader(trainer, *args, **kwargs)
-        finally:
-            trainer.data_collator = collator
-
-    return get
+    collator = trainer.data_collator
+    trainer.data_collator = collator.for_evaluation() if isinstance(collator, PermutationCollator) else collator
+    try:
+        return get_dataloader(trainer, *args, **kwargs)
+    finally:
+        trainer.data_collator = collator
 
 
-def _counting_targets(count: Any) -> Any:
+def count_targets(count: Any, trainer: Any, batches: list[Any], *args: object, **kwargs: object) -> Any:
     """Trainer divides the loss by the number of labels, but no position predicts one after padding or at a reset."""
+    if isinstance(our_model_in(trainer.model), TransfoXLLMHeadModel):
+        batches = list(map(_only_targets, batches))
+    return count(trainer, batches, *args, **kwargs)
 
-    def only_targets(batch: Any) -> Any:
-        if batch.get("labels") is None or batch.get("shift_labels") is not None:
-            return batch
-        targets = next_tokens(batch["labels"], False, batch.get("attention_mask"), batch.get("resets"))
-        return {"labels": F.pad(targets, (1, 0), value=IGNORE_INDEX)}
 
-    @wraps(count)
-    def count_targets(trainer: Any, batches: list[Any], *args: object, **kwargs: object) -> Any:
-        if isinstance(our_model_in(trainer.model), TransfoXLLMHeadModel):
-            batches = list(map(only_targets, batches))
-        return count(trainer, batches, *args, **kwargs)
-
-    return count_targets
+def _only_targets(batch: Any) -> Any:
+    if batch.get("labels") is None or batch.get("shift_labels") is not None:
+        return batch
+    targets = next_tokens(batch["labels"], False, batch.get("attention_mask"), batch.get("resets"))
+    return {"labels": F.pad(targets, (1, 0), value=IGNORE_INDEX)}

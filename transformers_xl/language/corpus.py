@@ -19,14 +19,16 @@ from huggingface_hub.constants import HF_HOME
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from transformers import PreTrainedTokenizerBase
 
-from ..reading.files import PathLike
-from ..reading.tables import check_reading_options
-from ..saving import replacing
+from ..files.saving import replacing
+from ..options.declaring import PathLike
+from ..options.shared import FileOptions
+from ..tables.reading import Rows, refuse_unread_options
+from ..tokenization.unknown_tokens import UnknownTokens
 from .encoding import DOCUMENT, Run, encoded, end_token_of, reads_lines, tokenizer_facts
 from .id_rows import load_array
 from .sources import Paths, Source
 
-FORMAT = 5
+FORMAT = 6
 BLOCK = 2**20
 """Tokens at a time, in a pass over the whole corpus."""
 
@@ -58,6 +60,7 @@ class Corpus:
         begins: For a text or a table, whether each token begins a line or a document.
         end_token_id: The token after which a new document begins, if there is one.
         unknown: For a text, the share of its tokens that the tokenizer did not know.
+        unknown_tokens: That tokenizer's check of this share.
     """
 
     def __init__(
@@ -67,9 +70,10 @@ class Corpus:
         begins: _Part | None = None,
         end_token_id: int | None = None,
         unknown: float | None = None,
+        unknown_tokens: UnknownTokens | None = None,
     ) -> None:
         self.name, self.end_token_id, self.unknown = name, end_token_id, unknown
-        self._parts, self._begins = parts, begins
+        self._parts, self._begins, self._unknown_tokens = parts, begins, unknown_tokens
         self._edges = [0, *accumulate(part.length for part in parts)]
         self._open: Callable[[_Part], NDArray[Any]] = _Part.open
         if not len(self):
@@ -88,6 +92,7 @@ class Corpus:
         *,
         encoding: str | None = None,
         dialect: str | None = None,
+        header: bool | None = None,
         spelled_out: bool | None = None,
     ) -> Self:
         """Read text files, tables of text or of token ids, or `.npy` arrays of token ids.
@@ -98,10 +103,11 @@ class Corpus:
             text_column: A table's column or field with the text or the ids. By default `text`, or `input_ids`.
             encoding: The text files' encoding, such as cp1252. By default UTF-8.
             dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
+            header: Whether there is a header, if the file leaves that open.
             spelled_out: The text is written as the authors' scripts prepare enwik8 or text8.
         """
-        source = Source.at(path, text_column, encoding, dialect)
-        check_reading_options(source.files, encoding, dialect)
+        source = Source.at(path, text_column, options := FileOptions(encoding=encoding, dialect=dialect, header=header))
+        refuse_unread_options(options, source.parts)
         return cls._of(source.with_spelling(spelled_out), tokenizer)
 
     @classmethod
@@ -133,7 +139,7 @@ class Corpus:
             tokenizer: Any Hugging Face tokenizer. Token ids need none.
             text_column: The column that holds the text or the ids. By default `text`, or `input_ids`.
         """
-        return cls._of(Source(["The data set"], text_column, dataset=dataset), tokenizer)
+        return cls._of(Source(["The data set"], [Rows("The data set", dataset)], (), text_column), tokenizer)
 
     @classmethod
     def from_ids(cls, ids: ArrayLike | torch.Tensor, end_token_id: int | None = None) -> Self:
@@ -161,7 +167,7 @@ class Corpus:
             raise ValueError(f"{source.name} is text, which needs a tokenizer. Without one, use token ids.")
         end = None if source.by_row or reads_lines(tokenizer) else end_token_of(source, tokenizer)
         ids, begins, unknown = _cached([source.identity, tokenizer_facts(tokenizer)], encoded(source, tokenizer))
-        return cls(source.name, [ids], begins, end, unknown / max(ids.length, 1))
+        return cls(source.name, [ids], begins, end, unknown / max(ids.length, 1), UnknownTokens.of(tokenizer))
 
     def __len__(self) -> int:
         return self._edges[-1]
@@ -174,6 +180,10 @@ class Corpus:
             found.append(self._open(self._parts[index])[start - self._edges[index] : stop - self._edges[index]])
             start = self._edges[index + 1]
         return np.concatenate(found, dtype=np.int64)
+
+    def _check_unknown(self) -> None:
+        if self._unknown_tokens and self.unknown:
+            self._unknown_tokens.check(self.unknown, self.name)
 
     def _for_one_batch(self) -> Self:
         """A view that keeps its files mapped from read to read, since mapping takes longer than reading a row."""

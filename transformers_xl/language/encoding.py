@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
-from ..tokenization.unknown_tokens import count_unknown
+from ..tokenization.unknown_tokens import UnknownTokens
 from .sources import SAMPLE_LINES, Source
 
 CHARACTERS_PER_BATCH = 2**17
@@ -42,7 +42,7 @@ def tokenizer_facts(tokenizer: PreTrainedTokenizerBase) -> list[object]:
     options = ("corpus_split", "keep_newlines", "split_special_tokens", "exact_ties")
     tokens = [getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "sep", "unk")]
     settings = [getattr(tokenizer, name, None) for name in options]
-    return [type(tokenizer).__name__, rules, tokens, settings, tokenizer.init_kwargs.get("cut_symbols")]
+    return [type(tokenizer).__name__, rules, tokens, settings]
 
 
 def encoded(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
@@ -51,7 +51,7 @@ def encoded(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]
         raise ValueError("--spelled-out needs a byte or char tokenizer.")
     source.require_text()
     begun, read = 0, _as_examples if source.by_row else _by_line if reads_lines(tokenizer) else _verbatim
-    for ids, begins, unknown in read(source, tokenizer):
+    for ids, begins, unknown in read(source, tokenizer, UnknownTokens.of(tokenizer)):
         begun = max(begun, begins)
         if ids:
             yield ids, begun, unknown
@@ -76,11 +76,11 @@ def _batches(texts: Iterable[tuple[str, Tag]]) -> Iterator[tuple[list[str], list
         yield batch, tags
 
 
-def _as_examples(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
+def _as_examples(source: Source, tokenizer: PreTrainedTokenizerBase, unknown: UnknownTokens) -> Iterator[Run]:
     """Each row with its special tokens, as the model will later get it."""
     for texts, _ in _batches((text, None) for text in source.text_rows()):
         for text, ids in zip(texts, tokenizer(texts, verbose=False)["input_ids"], strict=True):
-            yield ids, DOCUMENT, count_unknown(tokenizer, text, ids)
+            yield ids, DOCUMENT, unknown.count_in(text, ids)
 
 
 def line_options(source: Source, tokenizer: Any) -> dict[str, bool]:
@@ -94,7 +94,7 @@ def line_options(source: Source, tokenizer: Any) -> dict[str, bool]:
     return options | {"running_text": tokenizer.is_running_text(sample)}
 
 
-def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
+def _by_line(source: Source, tokenizer: Any, unknown: UnknownTokens) -> Iterator[Run]:
     unit = getattr(tokenizer, "unit", None)
     pieces = (
         (text, (ends_line, LINE if index else DOCUMENT))
@@ -107,7 +107,7 @@ def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
             for text, ids, (ends_line, begins) in zip(texts, _encode(tokenizer, *texts), tags, strict=True):
                 is_blank = not ids and (is_blank or starts_line)
                 end = [tokenizer.convert_tokens_to_ids("<eod>")] if in_document and is_blank and ends_line else []
-                yield ids + end, begins, count_unknown(tokenizer, text, ids)
+                yield ids + end, begins, unknown.count_in(text, ids)
                 in_document, starts_line = not is_blank if ends_line else in_document, ends_line
         return
     options = line_options(source, tokenizer)
@@ -117,17 +117,17 @@ def _by_line(source: Source, tokenizer: Any) -> Iterator[Run]:
         for text, ids, (ends_line, begins) in zip(texts, tokenizer.encode_lines(texts, **options), tags, strict=True):
             # Only the first and the last piece of a long line get the marks that go around a line.
             ids = ids[0 if starts_line else start_marks : None if ends_line or not marks else -1]
-            yield ids, begins, count_unknown(tokenizer, text, ids)
+            yield ids, begins, unknown.count_in(text, ids)
             starts_line = ends_line
 
 
-def _verbatim(source: Source, tokenizer: PreTrainedTokenizerBase) -> Iterator[Run]:
+def _verbatim(source: Source, tokenizer: PreTrainedTokenizerBase, unknown: UnknownTokens) -> Iterator[Run]:
     end = [] if (end_id := end_token_of(source, tokenizer)) is None else [end_id]
     stretches = (stretch for document in source.verbatim() for stretch in _stretches(document, tokenizer))
     begins = DOCUMENT
     for texts, tags in _batches(stretches):
         for text, ids, (repeated, is_last) in zip(texts, _encode(tokenizer, *texts), tags, strict=True):
-            yield ids[repeated:] + end * is_last, begins, count_unknown(tokenizer, text, ids[repeated:])
+            yield ids[repeated:] + end * is_last, begins, unknown.count_in(text, ids[repeated:])
             begins = DOCUMENT * is_last
 
 

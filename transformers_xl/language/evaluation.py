@@ -1,87 +1,60 @@
 """The `evaluate` job for language models."""
 
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 from transformers import AutoModelForCausalLM
 
-from ..integrations.int8_format import is_int8
-from ..reading.files import PathLike
-from ..reading.tables import check_reading_options
-from ..runs.families import FAMILIES, family_of
-from ..runs.loading import load_config, load_trained, with_overrides
-from ..runs.precision import with_bf16
-from ..runs.supported import refuse_unused
+from ..loading.models import FAMILIES, family_of, load_config, load_trained, with_overrides
+from ..loading.precision import with_bf16
+from ..options.declaring import Results, job
+from ..options.shared import ModelOptions, PrecisionOptions, Split
+from ..quantization.int8_format import is_int8
+from ..tables.reading import refuse_unread_options
 from .corpus import Corpus
-from .job_data import DataOptions, fit_to_model, tokenizer_of
+from .job_data import CorpusFiles, NextTokenOptions, fit_to_model, tokenizer_of
 from .perplexity import DynamicEvaluation, stream_loss
-from .sources import Paths
 from .streams import NextTokenObjective, Streams, trained_tgt_len
 
+MEMORY_SETTINGS = ("mem_len", "clamp_len", "same_length")
 
+
+@dataclass
+class EvaluateFileOptions(ModelOptions, NextTokenOptions, PrecisionOptions):
+    file: CorpusFiles = None
+    _: KW_ONLY
+    split: Split = "validation"
+    clamp_len: Annotated[int | None, "Encode greater distances as this one; -1 for no limit."] = None
+    same_length: Annotated[bool | None, "Every position sees equally many keys."] = None
+    batch_size: Annotated[int, "Cut the corpus into this many equal streams. Their first tokens are not scored."] = 1
+    dynamic: Annotated[bool, "Learn from each segment after scoring it."] = False
+    dynamic_learning_rate: Annotated[float, "How fast to learn."] = DynamicEvaluation.learning_rate
+    dynamic_decay: Annotated[float, "How fast to return to the original weights."] = DynamicEvaluation.decay
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.file) == bool(self.dataset_name):
+            raise ValueError("Pass either --file or --dataset-name.")
+        if self.dynamic and self.bf16:
+            raise ValueError("--dynamic changes the weights after each segment, so it does not go with --bf16.")
+        if not self.dynamic:
+            self.refuse("without --dynamic", "dynamic_learning_rate", "dynamic_decay")
+        if self.file:
+            self.refuse("with --file", "split")
+
+
+@job(EvaluateFileOptions)
 @with_bf16
-def evaluate_file(
-    model: PathLike,
-    file: Paths | None = None,
-    *,
-    dataset_name: str | None = None,
-    dataset_config_name: str | None = None,
-    split: str = "validation",
-    tgt_len: int | None = None,
-    mem_len: int | None = None,
-    clamp_len: int | None = None,
-    same_length: bool | None = None,
-    reset_documents: bool | None = None,
-    batch_size: int = 1,
-    text_column: str = "text",
-    encoding: str | None = None,
-    dialect: str | None = None,
-    spelled_out: bool | None = None,
-    dynamic: bool = False,
-    dynamic_learning_rate: float = DynamicEvaluation.learning_rate,
-    dynamic_decay: float = DynamicEvaluation.decay,
-    int8: bool = False,
-    bf16: bool = False,
-) -> dict[str, Any]:
-    """The loss of a language model on a corpus. Lengths that are not given are the model's test settings.
-
-    Args:
-        model: A model folder or Hub id.
-        file: Text, folders, tables of text or token ids, or .npy files of token ids.
-        dataset_name: A Hub data set, in place of the file.
-        dataset_config_name: Its configuration.
-        split: Its split.
-        tgt_len: Tokens in a segment.
-        mem_len: Positions in the memory.
-        clamp_len: Encode greater distances as this one; -1 for no limit.
-        same_length: Every position sees equally many keys.
-        reset_documents: Start each document afresh. By default, if the model was trained so.
-        batch_size: Cut the corpus into this many equal streams. Their first tokens are not scored.
-        text_column: The column or field with the text or the ids. By default text, or else input_ids.
-        encoding: The text files' encoding, such as cp1252. By default UTF-8.
-        dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
-        spelled_out: The text is written as the authors prepare enwik8 (104 105 32) or text8 (h i _).
-        dynamic: Learn from each segment after scoring it.
-        dynamic_learning_rate: How fast to learn.
-        dynamic_decay: How fast to return to the original weights.
-        int8: Multiply in 8-bit integers on the CPU, which is faster and changes the results slightly.
-        bf16: Multiply in bfloat16, on a processor or GPU that has instructions for it.
-    """
-    if bool(file) == bool(dataset_name):
-        raise ValueError("Pass either --file or --dataset-name.")
-    if not dynamic:
-        rate, decay = dynamic_learning_rate != DynamicEvaluation.learning_rate, dynamic_decay != DynamicEvaluation.decay
-        refuse_unused("without --dynamic", dynamic_learning_rate=rate, dynamic_decay=decay)
-    if file:
-        refuse_unused("with --file", split=split != "validation")
-    config = load_config(model)
-    if dynamic and (int8 or is_int8(config)):
+def evaluate_file(options: EvaluateFileOptions) -> Results:
+    """The loss of a language model on a corpus. Lengths that are not given are the model's test settings."""
+    model, config = options.model, load_config(options.model)
+    if options.dynamic and (options.int8 or is_int8(config)):
         raise ValueError("--dynamic needs weights that can learn, so it does not go with --int8 or an int8 model.")
     if getattr(config, "attn_type", None) == "bi":
-        refuse_unused('on an XLNet whose attn_type is "bi"', same_length=same_length)
+        options.refuse('on an XLNet whose attn_type is "bi"', "same_length")
     if family_of(config) not in FAMILIES:
         raise ValueError(f"--file evaluates Transformer-XL and XLNet, but {model} is a {config.model_type} model.")
-    given = {"tgt_len": tgt_len, "mem_len": mem_len, "clamp_len": clamp_len, "same_length": same_length}
-    given["reset_documents"] = reset_documents
+    given = {name: getattr(options, name) for name in ("tgt_len", "reset_documents", *MEMORY_SETTINGS)}
     settings = {"tgt_len": trained_tgt_len(config), "reset_documents": False}
     settings |= getattr(config, "evaluation", None) or {}
     settings |= {name: value for name, value in given.items() if value is not None}
@@ -93,18 +66,12 @@ def evaluate_file(
     if config.mem_len is None:
         config.mem_len = 384  # As in pretraining. Keeping everything would take time quadratic in the file's length.
 
-    data = DataOptions(
-        dataset_name, dataset_config_name, text_column, encoding, dialect, spelled_out, may_be_spelled_out
-    )
-    source = data.source(file, split)
-    check_reading_options(source.files, encoding, dialect)
+    source = options.source(options.file, options.split).with_spelling(options.spelled_out, may_be_spelled_out)
+    refuse_unread_options(options, source.parts)
     corpus = Corpus._of(source, None if source.holds_ids else tokenizer_of(model))
     fit_to_model(corpus, config)
-    streams = Streams(corpus, objective, batch_size)
-    adaptation = DynamicEvaluation(dynamic_learning_rate, dynamic_decay) if dynamic else None
-    scores = stream_loss(load_trained(AutoModelForCausalLM, model, config, int8), streams, adaptation)
-    used = {
-        "tgt_len": objective.tgt_len,
-        **{name: getattr(config, name) for name in ("mem_len", "clamp_len", "same_length")},
-    }
-    return {**scores, "tokens_in_file": len(corpus), **used, "batch_size": batch_size}
+    streams = Streams(corpus, objective, options.batch_size)
+    adaptation = DynamicEvaluation(options.dynamic_learning_rate, options.dynamic_decay) if options.dynamic else None
+    scores = stream_loss(load_trained(AutoModelForCausalLM, model, config, options.int8), streams, adaptation)
+    used = {"tgt_len": objective.tgt_len} | {name: getattr(config, name) for name in MEMORY_SETTINGS}
+    return {**scores, "tokens_in_file": len(corpus), **used, "batch_size": options.batch_size}

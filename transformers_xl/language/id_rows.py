@@ -1,8 +1,7 @@
 """Reading rows of token ids from a table's column or from an array."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..reading.files import File, json_records
-from ..reading.tables import JSON_FORMATS, read_table
+from ..tables.reading import Row
+from ..tables.report import ReadReport
 
-Ids = NDArray[np.int32]
 USUAL_COLUMN = "input_ids"
 SAMPLE_ROWS = 100
 MAX_ID = 2**31 - 1
@@ -23,60 +21,19 @@ _BARE = re.compile(r"[-\d\s,]*")
 _INTEGER = re.compile(r"-?\d{1,18}(\.0*)?")
 
 
-@dataclass(frozen=True)
-class IdColumn:
-    """The `column` of a `File` or a data set. A table without the default column `text` may have `input_ids`."""
-
-    table: Any
-    name: str
-    column: str
-
-    def holds_ids(self) -> bool:
-        """Whether the first cells are lists. A cell such as `4 8 15` is text, unless its column's name ends in ids."""
-        try:
-            cells = [(name, cell) for _, name, cell in islice(self._cells(), SAMPLE_ROWS) if not _is_blank(cell)]
-        except ValueError:  # Whatever it holds, reading it as text names the cause, with advice for text.
-            return False
-        return any(isinstance(cell, list) for _, cell in cells[:1]) or (
-            bool(cells) and all(_spells_ids(name, cell) for name, cell in cells)
-        )
-
-    def rows(self) -> Iterator[Ids]:
-        return (_as_ids(cell, place) for place, _, cell in self._cells() if not _is_blank(cell))
-
-    def _cells(self) -> Iterator[tuple[str, str, object]]:
-        """The place of each, the name of its column, and its value."""
-        names = [self.column, USUAL_COLUMN] if self.column == "text" else [self.column]
-        if isinstance(self.table, File) and self.table.format not in JSON_FORMATS:
-            for row in read_table(self.table, {"text": names}, nested=["text"]):
-                name = next((name for name, cell in row.record.items() if cell is row.values["text"]), self.column)
-                yield row.place, name, row.values["text"]
-            return
-        for number, record in json_records(self.table) if isinstance(self.table, File) else enumerate(self.table, 1):
-            yield f"{self.name}, row {number}", *_field(record, names, f"{self.name}, row {number}")
+def spells_ids(rows: Iterable[Row], report: ReadReport) -> bool:
+    """Whether the first cells are lists. A cell such as `4 8 15` is text, unless its column's name ends in ids."""
+    cells = [
+        cell for row in islice(rows, SAMPLE_ROWS) if (cell := row.values["text"]) is not None and str(cell).strip()
+    ]
+    if not cells or isinstance(cells[0], list):
+        return bool(cells)
+    forms = [_IN_BRACKETS, *[_BARE] * report.columns["text"].strip().casefold().endswith("ids")]
+    return all(isinstance(cell, str) and any(form.fullmatch(cell) for form in forms) for cell in cells)
 
 
-def _field(record: Mapping[str, Any], names: list[str], place: str) -> tuple[str, object]:
-    by_name = {name.casefold(): value for name, value in record.items()}
-    for name in names:
-        if name.casefold() in by_name:
-            cell = record.get(name, by_name[name.casefold()])
-            return name, cell.tolist() if hasattr(cell, "tolist") else cell
-    raise ValueError(f"{place} has no field {names[0]!r}. Its fields are {list(record)}; name one with --text-column.")
-
-
-def _is_blank(cell: object) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
-
-
-def _spells_ids(column: str, cell: object) -> bool:
-    if not isinstance(cell, str):
-        return False
-    return bool(_IN_BRACKETS.fullmatch(cell) or (column.strip().casefold().endswith("ids") and _BARE.fullmatch(cell)))
-
-
-def _as_ids(cell: object, place: str) -> Ids:
-    if isinstance(cell, str):
+def as_ids(cell: object, place: str) -> NDArray[np.int32]:
+    if isinstance(cell := "" if cell is None else cell, str):
         items = cell.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
         if "..." in items:
             raise ValueError(f"{place} has '...' for most of its ids: NumPy shortened it. Save the table as Parquet.")
@@ -97,7 +54,3 @@ def load_array(path: Path) -> NDArray[Any]:
     except ValueError as error:
         raise ValueError(f"{path} is not a whole, uncompressed .npy array of integers: {error}") from None
     return array
-
-
-def rows_of_array(path: Path) -> Iterator[Ids]:
-    return (_as_ids(row.tolist(), f"{path}, row {number}") for number, row in enumerate(load_array(path), start=1))

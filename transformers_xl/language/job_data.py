@@ -1,62 +1,43 @@
 """From a job's options to corpora that fit its model."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from transformers import PreTrainedConfig
 from transformers.utils.hub import has_file
 
-from ..reading.files import PathLike
-from ..reading.tables import check_reading_options
-from ..runs.loading import load_tokenizer
+from ..loading.models import load_tokenizer
+from ..options.declaring import PathLike
+from ..options.shared import DatasetOptions
 from .corpus import Corpus
 from .sources import Paths, Source
 
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.pkl", "vocab.bin", "spiece.model")
 MAX_VOCABULARY = 2**22
 """Five times One Billion Word's. Greater ids are more likely hashes or keys than places in a vocabulary."""
+CorpusFiles = Annotated[Paths | None, "Text, folders, tables of text or token ids, or .npy files of token ids."]
 
 
-@dataclass(frozen=True)
-class DataOptions:
-    """The options that say where the corpora are, and how they are written."""
-
-    dataset_name: str | None
-    dataset_config_name: str | None
-    text_column: str
-    encoding: str | None
-    dialect: str | None
-    spelled_out: bool | None = None
-    may_be_spelled_out: bool = False
-    """Whether the model is one of enwik8 or text8."""
+@dataclass(kw_only=True)
+class CorpusOptions(DatasetOptions):
+    text_column: Annotated[str, "The column with the text or the ids. By default text, or else input_ids."] = "text"
+    mem_len: Annotated[int | None, "Positions in the memory."] = None
 
     def source(self, paths: Paths | None, split: str) -> Source:
         """The files, or else that split of the data set."""
-        if self.dataset_config_name and not self.dataset_name:
-            raise ValueError("--dataset-config-name needs --dataset-name.")
         if paths:
-            source = Source.at(paths, self.text_column, self.encoding, self.dialect)
-        else:
-            source = Source.on_hub(str(self.dataset_name), self.dataset_config_name, split, self.text_column)
-        return source.with_spelling(self.spelled_out, self.may_be_spelled_out)
+            return Source.at(paths, self.text_column, self)
+        return Source.on_hub(str(self.dataset_name), self.dataset_config_name, split, self.text_column)
 
-    def splits(
-        self, train_file: Paths | None, validation_file: Paths | None, are_kept_apart: bool
-    ) -> tuple[Source, Source | None]:
-        """For training and, if there is any, for validation. Runs of format 1 and 2 did not keep them apart."""
-        if bool(train_file) == bool(self.dataset_name):
-            raise ValueError("Pass either --train-file or --dataset-name.")
-        training = self.source(train_file, "train")
-        held_out = self.source(validation_file, "validation") if validation_file or self._has_validation() else None
-        check_reading_options([*training.files, *(held_out.files if held_out else ())], self.encoding, self.dialect)
-        return training.without(held_out) if held_out and are_kept_apart else training, held_out
 
-    def _has_validation(self) -> bool:
-        if self.dataset_name is None:
-            return False
-        import datasets
-
-        return "validation" in datasets.get_dataset_split_names(self.dataset_name, self.dataset_config_name)
+@dataclass(kw_only=True)
+class NextTokenOptions(CorpusOptions):
+    tgt_len: Annotated[int | None, "Tokens in a segment."] = None
+    reset_documents: Annotated[bool | None, "Start each document afresh. By default, if the model learned so."] = None
+    spelled_out: Annotated[bool | None, "The text is as the authors prepare enwik8 (104 105 32) or text8 (h i _)."] = (
+        None
+    )
 
 
 def tokenizer_of(model: PathLike) -> Any:
@@ -96,6 +77,14 @@ def fit_to_model(corpus: Corpus, config: PreTrainedConfig) -> None:
         )
     if isinstance(config.eos_token_id, int):
         corpus.end_token_id = config.eos_token_id
+
+
+def rows_of(source: Source, corpus: Corpus) -> Iterator[str | bytes]:
+    """The lines of a text, the rows of ids, or the blocks of an array that has no rows."""
+    if corpus.is_text:
+        return filter(str.strip, source.lines("byte"))
+    rows = source.id_rows() if corpus.has_rows_of_ids else map(corpus.__getitem__, corpus.blocks())
+    return (row.tobytes() for row in rows)
 
 
 def require_documents(corpus: Corpus) -> None:

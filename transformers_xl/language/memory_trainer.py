@@ -13,11 +13,11 @@ from torch import Tensor
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
+from ..loading.models import family_of
 from ..modeling.checks import IGNORE_INDEX
-from ..runs.checkpoints import ResumingTrainer
-from ..runs.families import family_of
-from ..runs.settings import use_one_gpu
-from ..runs.supported import WITH_MEMORY
+from ..training.settings import use_one_gpu
+from ..training.supported import WITH_MEMORY
+from ..training.trainer import BaseTrainer
 from .corpus import Corpus
 from .perplexity import loss_metrics, stream_loss
 from .streams import (
@@ -40,7 +40,7 @@ UNUSED_ARGUMENTS = {
 }
 
 
-class MemoryTrainer(ResumingTrainer):
+class MemoryTrainer(BaseTrainer):
     """Trains a language model on contiguous streams. `train_dataset` and `eval_dataset` are each a `Corpus`.
 
     Every process and accumulation step has its own streams and memory, which is reset when the streams start again.

@@ -101,10 +101,20 @@ class WeightAveraging(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        """A run that was resumed with more steps has a later window. A mean that began before it starts again."""
-        for kept in parts["optimizer"].state.values():
-            if "average" in kept and not self._is_in_window(state.global_step - kept["averaged_steps"] + 1, state):
-                del kept["average"]
+        """A run that is resumed with another length has another window, and the stored mean cannot be taken apart."""
+        means = [kept for kept in parts["optimizer"].state.values() if "average" in kept]
+        stored = max((kept["averaged_steps"] for kept in means), default=0)
+        wanted = sum(self._is_in_window(step, state) for step in range(1, state.global_step + 1))
+        if wanted not in (0, stored):
+            steps = stored + state.max_steps - state.global_step
+            share = round(max(steps - 0.5, 0) / state.max_steps, len(str(state.max_steps)) + 1)
+            raise ValueError(
+                f"--average-last {self.share} of {state.max_steps} steps needs the mean of the last {wanted} steps up "
+                f"to the checkpoint, which holds that of {stored}. Pass --average-last {share} to average the last "
+                f"{steps} steps, or train so long that the window begins after step {state.global_step}."
+            )
+        for kept in () if wanted else means:
+            del kept["average"]
 
     @torch.no_grad()
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
@@ -144,5 +154,6 @@ def equip(trainer: Trainer, recipe: Mapping[str, Any], rate: float | None, share
     other_optimizer = not arguments.optim.startswith("adamw_torch")
     if rate := chosen("muon_learning_rate", rate, {"FSDP": trainer.is_fsdp_enabled, "this --optim": other_optimizer}):
         trainer.optimizer = Muon(trainer.model, arguments, rate)
-    if share := chosen("average_last", share, {"--load-best-model-at-end": arguments.load_best_model_at_end}):
+    share = chosen("average_last", share, {"--load-best-model-at-end": arguments.load_best_model_at_end})
+    if not trainer.is_deepspeed_enabled:  # With a share of 0, it drops the mean that a checkpoint holds.
         trainer.add_callback(WeightAveraging(share))

@@ -4,24 +4,29 @@ import filecmp
 import glob
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypeGuard
 
-from ..reading.files import File, PathLike, json_records
-from ..reading.tables import JSON_FORMATS, RECORD_FORMATS, SPREADSHEETS, column_texts
-from .id_rows import IdColumn, Ids, rows_of_array
+import numpy as np
+from numpy.typing import NDArray
+
+from ..options.declaring import PathLike
+from ..options.shared import FileOptions
+from ..tables.files import KINDS, File, NotText
+from ..tables.grids import is_table
+from ..tables.reading import Row, Rows, load_dataset, read_table
+from ..tables.report import ReadReport
+from .id_rows import USUAL_COLUMN, as_ids, load_array, spells_ids
 
 MAX_PIECE = 2**16
 """A longer line, such as all of text8, is read in pieces."""
 _ROW_LINE = re.compile(rf"[^\n]{{0,{MAX_PIECE - 1}}}[\s\S]")
 """What `readline(MAX_PIECE)` would give, without a copy of the row in a file object."""
 SAMPLE_LINES = 100
-TABLES = (".csv", ".tsv", *RECORD_FORMATS, *SPREADSHEETS)
-HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 SPELLINGS = {"bytes": (re.compile(r"1?\d?\d|2[0-4]\d|25[0-5]"), "32"), "characters": (re.compile("."), "_")}
 """How the authors' scripts write enwik8 (`104 105 32`) and text8 (`h i _`): any symbol, and that for a space."""
 
@@ -74,12 +79,13 @@ def _folders_under(folder: Path, above: list[Path]) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Source:
-    """The documents of `files`, or of `dataset`. A document is a text file, or a row's `text_column`."""
+    """The documents of some files or of a data set. A document is a text file, or a row's `text_column`."""
 
     locations: Sequence[PathLike]
+    parts: Sequence[File | Rows]
+    texts: Collection[File] = ()
+    """The parts that are running text. The others are tables or arrays."""
     text_column: str = "text"
-    files: Sequence[File] = ()
-    dataset: Any = None
     spelled_out: bool | None = None
     """Whether the text files are in one of the `SPELLINGS`. None lets the authors' own tokenizers decide."""
     by_row: bool = False
@@ -89,27 +95,31 @@ class Source:
     only_looks_up: bool = False
     """For a run from an earlier release, which split at whitespace whenever its vocabulary's corpus came split."""
 
-    def __post_init__(self) -> None:
-        if isinstance(self.dataset, Mapping):
-            raise ValueError(f"Pass one split of the data set, not all of {list(self.dataset)}.")
-
     @classmethod
-    def at(cls, paths: Paths, text_column: str, encoding: str | None = None, dialect: str | None = None) -> Self:
-        return cls(paths_in(paths), text_column, [File(path, encoding, dialect) for path in files_in(paths)])
+    def at(cls, paths: Paths, text_column: str, options: FileOptions | None = None) -> Self:
+        options = options or FileOptions()
+        files = [File(path, options.encoding, options.dialect, options.header) for path in files_in(paths)]
+        return cls(paths_in(paths), files, {file for file in files if _is_running_text(file, text_column)}, text_column)
 
     @classmethod
     def on_hub(cls, name: str, config_name: str | None, split: str, text_column: str) -> Self:
-        import datasets  # It is slow to import, and files do without it.
+        rows = Rows(f"{name} ({split})", load_dataset(name, config_name, split=split))
+        return cls([rows.name], [rows], (), text_column)
 
-        return cls([f"{name} ({split})"], text_column, dataset=datasets.load_dataset(name, config_name, split=split))
+    @property
+    def files(self) -> list[File]:
+        return [part for part in self.parts if isinstance(part, File)]
 
     def with_spelling(self, spelled_out: bool | None, is_expected: bool = False) -> Self:
         """As the user says. Else, where that form `is_expected`, as for enwik8, the first file shows if it has it."""
-        if spelled_out is None and is_expected and self.files and self.files[0].format not in (*TABLES, ".npy"):
+        if spelled_out is None and is_expected and self._is_text(self.parts[0]):
             spelled_out = bool(_spelling(self.files[0])) or None
-        if spelled_out and not (self.files and all(file.format not in (*TABLES, ".npy") for file in self.files)):
+        if spelled_out and not all(map(self._is_text, self.parts)):
             raise ValueError(f"--spelled-out is for plain text files, and {self.name} has others.")
         return replace(self, spelled_out=spelled_out)
+
+    def _is_text(self, part: File | Rows) -> TypeGuard[File]:
+        return isinstance(part, File) and part in self.texts
 
     def without(self, held_out: "Source") -> Self:
         """This source less the files of `held_out`, and any copies of them, that a folder or pattern brought in."""
@@ -123,10 +133,10 @@ class Source:
                 return False
             return any(filecmp.cmp(file, other, shallow=False) for other in others)
 
-        files = [file for file in self.files if not is_held_out(file.path)]
-        if self.files and not files:
+        parts = [part for part in self.parts if not (isinstance(part, File) and is_held_out(part.path))]
+        if not parts:
             raise ValueError(f"Every file in {self.name} is also validation data, so none is left to train on.")
-        return replace(self, files=files)
+        return replace(self, parts=parts)
 
     @property
     def name(self) -> str:
@@ -140,28 +150,34 @@ class Source:
     @cached_property
     def holds_ids(self) -> bool:
         """Whether it is token ids, in arrays or in a column, and not text."""
-        if self.dataset is not None:
-            return self._id_column(self.dataset).holds_ids()
-        by_kind = {self._kind_of(file): file for file in self.files}
+        by_kind = {self._kind_of(part): part for part in self.parts}
         if len(by_kind) > 1:
-            kinds = (f"{kind}, as in {file}" for kind, file in sorted(by_kind.items(), reverse=True)[:2])
+            kinds = (f"{kind}, as in {by_kind[kind]}" for kind in sorted(by_kind, reverse=True)[:2])
             raise ValueError(f"A corpus cannot mix {', and '.join(kinds)}.")
-        return bool(by_kind.keys() - {"text"})
+        return "text" not in by_kind
 
-    def _kind_of(self, file: File) -> str:
-        if file.format == ".npy":
+    def _kind_of(self, part: File | Rows) -> str:
+        if _is_array(part):
             return "token ids"
-        is_table = file.format in TABLES or file.dialect
-        return "token ids in rows" if is_table and self._id_column(file).holds_ids() else "text"
+        report = ReadReport()
+        return (
+            "token ids in rows" if not self._is_text(part) and spells_ids(self._rows(part, report), report) else "text"
+        )
 
-    def _id_column(self, table: Any) -> IdColumn:
-        return IdColumn(table, str(table) if isinstance(table, File) else self.name, self.text_column)
+    def _rows(self, table: File | Rows, report: ReadReport | None = None) -> Iterator[Row]:
+        """A copy of the table is read, since a file keeps its first lines in RAM, and a corpus may have thousands."""
+        for row in read_table(replace(table), _columns(self.text_column), report=report):
+            if "text" not in row.values:
+                raise ValueError(f"{row.place} has no text in a field {self.text_column!r}. It has {list(row.record)}.")
+            yield row
 
-    def id_rows(self) -> Iterator[Ids]:
+    def id_rows(self) -> Iterator[NDArray[np.int32]]:
         """Each row of token ids."""
-        for table in self.files or [self.dataset]:
-            is_array = isinstance(table, File) and table.format == ".npy"
-            yield from rows_of_array(table.path) if is_array else self._id_column(table).rows()
+        for part in self.parts:
+            if _is_array(part):
+                yield from (as_ids(row.tolist(), f"{part}, row {n}") for n, row in enumerate(load_array(part.path), 1))
+            else:
+                yield from filter(len, (as_ids(row.values["text"], row.place) for row in self._rows(part)))
 
     def text_rows(self) -> Iterator[str]:
         """The text of each row, and each line of a text file, less the blank ones."""
@@ -169,8 +185,7 @@ class Source:
             if isinstance(document, str):
                 yield from filter(str.strip, [document.replace("\r\n", "\n").removesuffix("\n")])
             else:
-                with document.open() as lines:
-                    yield from (line.removesuffix("\n") for line in lines if line.strip())
+                yield from document.filled_lines()
 
     @cached_property
     def identity(self) -> str:
@@ -179,10 +194,9 @@ class Source:
         for file in self.files:
             with file.path.open("rb") as content:
                 digest.update(hashlib.file_digest(content, "sha256").digest())
-            digest.update(repr((file.format, file.encoding, file.dialect)).encode())
-        if self.dataset is not None:
-            for row in self.id_rows() if self.holds_ids else self._dataset_rows():
-                digest.update(hashlib.sha256(row.encode() if isinstance(row, str) else row.tobytes()).digest())
+            digest.update(repr((file.format, file.encoding, file.dialect, file.header)).encode())
+        for row in () if self.files else self._rows(self.parts[0]):
+            digest.update(hashlib.sha256(repr(row.values["text"]).encode()).digest())
         return digest.hexdigest()
 
     def verbatim(self) -> Iterator[Iterable[str]]:
@@ -207,30 +221,27 @@ class Source:
             raise ValueError(f"{self.name} is empty: it holds no text.")
 
     def _documents(self) -> Iterator[File | str]:
-        for file in self.files:
-            if file.format in JSON_FORMATS:
-                yield from self._texts(str(file), json_records(file))
-            elif file.format in TABLES or file.dialect:
-                yield from column_texts(file, self.text_column)
-            else:
-                yield file
-        yield from self._dataset_rows()
+        for part in self.parts:
+            yield from [part] if self._is_text(part) else (row.text("text") for row in self._rows(part))
 
-    def _dataset_rows(self) -> Iterator[str]:
-        return self._texts(self.name, enumerate(() if self.dataset is None else self.dataset, start=1))
 
-    def _texts(self, name: str, records: Iterable[tuple[int, Mapping[str, object]]]) -> Iterator[str]:
-        for number, record in records:
-            by_name = {name.casefold(): value for name, value in record.items()}
-            text = record.get(self.text_column, by_name.get(self.text_column.casefold()))
-            if not isinstance(text, str):
-                raise ValueError(
-                    f"{name}, row {number} has no text in a field {self.text_column!r}. Its fields are {list(record)}; "
-                    "name one with --text-column."
-                )
-            if half := HALF_CHARACTER.search(text):
-                raise ValueError(f"{name}, row {number} holds half of a character, {half[0]!a}. Mend or remove it.")
-            yield text
+def _columns(text_column: str) -> dict[str, list[str]]:
+    """A table without the default column `text` may have `input_ids`."""
+    return {"text": [text_column, USUAL_COLUMN] if text_column == "text" else [text_column]}
+
+
+def _is_running_text(file: File, text_column: str) -> bool:
+    """Source code is never taken for a table. A corpus of bytes may be no text, and then it is no table either."""
+    if file.format != ".txt" and not file.dialect:
+        return file.format not in KINDS
+    try:
+        return not is_table(replace(file), _columns(text_column), {})
+    except NotText:
+        return not file.dialect
+
+
+def _is_array(part: File | Rows) -> TypeGuard[File]:
+    return isinstance(part, File) and part.format == ".npy"
 
 
 def _listed(names: list[str]) -> str:

@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedModel
 
+from ..files.processes import from_all
 from ..inference.scoring import left_to_right_inputs
+from ..loading.models import family_of
 from ..modeling.checks import IGNORE_INDEX
 from ..modeling.memory import Memory
 from ..modeling.transfo_xl.heads import LARGE_VOCABULARY
-from ..runs.families import family_of
-from ..runs.processes import from_all
-from ..tokenization.unknown_tokens import check_unknown_share
 from .corpus import Corpus
 from .shuffling import Order, ShuffledCorpus, group_starts
 
@@ -148,7 +147,7 @@ class Streams(Dataset[dict[str, Any]]):
             raise ValueError(f"empty_memory_rate must lie between 0 and 1, not {empty_memory_rate}.")
         if batch_size < 1:
             raise ValueError(f"The batch size must be at least 1, not {batch_size}.")
-        check_unknown_share(corpus.unknown, corpus.name)
+        corpus._check_unknown()
         self.corpus, self.objective, self.batch_size, self.lanes = corpus, objective, batch_size, lanes
         self.seed, self.empty_memory_rate = seed, empty_memory_rate
         self.steps = objective.steps(len(corpus), batch_size * lanes)

@@ -4,9 +4,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ..reading.files import PathLike
-from ..runs.loading import load_tokenizer
-from ..runs.run import Run
+from ..loading.models import load_tokenizer
+from ..options.declaring import PathLike
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .encoding import line_options
@@ -17,20 +16,20 @@ PIECES = "pieces"
 """The kind of a new Sentence Piece vocabulary."""
 
 
-def tokenizer_for(run: Run, source: Source, new_kind: str | None, usual_size: int | None = None) -> Any:
-    """What the run's options ask for. Token ids, and a model that was trained on them, may have none.
+def tokenizer_for(options: Any, source: Source, new_kind: str | None, usual_size: int | None = None) -> Any:
+    """What the job's options ask for. Token ids, and a model that was trained on them, may have none.
 
     Args:
         new_kind: One of `UNITS` or `PIECES`, for a preset that is given text and no tokenizer.
         usual_size: The preset's number of pieces.
     """
-    model, named, size, lower_case = map(run.options.get, ("model", "tokenizer", "vocab_size", "lower_case"))
+    model, named, size, lower_case = options.model, options.tokenizer, options.vocab_size, options.lower_case
     kind = None if named or model or source.holds_ids else new_kind
     kind = named if named in UNITS else kind
     if model or (named and not kind) or kind == "byte":
-        run.refuse_unused("here: it limits a new vocabulary of words, characters or pieces", vocab_size=size)
+        options.refuse("here: it limits a new vocabulary of words, characters or pieces", "vocab_size")
     if source.holds_ids:
-        run.refuse_unused("on token ids", lower_case=lower_case)
+        options.refuse("on token ids", "lower_case")
     if kind is None:
         saved = load_tokenizer(named) if named else tokenizer_of(model) if model else None
         return _lower_casing(saved, None if model else named) if lower_case and saved is not None else saved

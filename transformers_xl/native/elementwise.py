@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation
 
 from . import library
-from .library import ACTIVATIONS, address, can_read
+from .library import ACTIVATIONS, DTYPES, FLOAT_DTYPES, address, can_read
 
 
 def activation_number(module: nn.Module) -> int | None:
@@ -20,15 +20,18 @@ def activation_number(module: nn.Module) -> int | None:
 
 def activate_in_place(activation: nn.Module, inputs: Tensor) -> Tensor | None:
     number = activation_number(activation)
-    if number is None or inputs.requires_grad or not (_is_covered(inputs) and inputs.is_contiguous()):
+    is_covered = inputs.dtype in FLOAT_DTYPES and can_read(inputs) and inputs.is_contiguous()
+    if number is None or inputs.requires_grad or not is_covered:
         return None
-    library.call("activate", library.ActivationArguments(inputs.data_ptr(), inputs.numel(), number))
+    library.call(
+        "activate", library.ActivationArguments(inputs.data_ptr(), DTYPES[inputs.dtype], inputs.numel(), number)
+    )
     return inputs
 
 
 def draw_dropout(probability: float) -> Any:
     """The seed comes from PyTorch's generator, which gradient checkpointing and a resumed run restore."""
-    return library.Dropout(probability, torch.randint(2**62, (1,), device="cpu").tolist()[0] if probability else 0)
+    return library.Dropout(probability, torch.randint(2**62, (1,), device="cpu").tolist()[0])
 
 
 def dropout_factors(shape: torch.Size, dropout: Any) -> Tensor:
@@ -38,11 +41,8 @@ def dropout_factors(shape: torch.Size, dropout: Any) -> Tensor:
 
 
 def native_dropout(inputs: Tensor, probability: float) -> Tensor | None:
-    return _Dropout.apply(inputs, draw_dropout(probability)) if probability < 1 and _is_covered(inputs) else None
-
-
-def _is_covered(inputs: Tensor) -> bool:
-    return inputs.dtype == torch.float32 and inputs.dim() > 0 and inputs.numel() > 0 and can_read(inputs)
+    is_covered = inputs.dtype == torch.float32 and inputs.dim() > 0 and inputs.numel() > 0 and can_read(inputs)
+    return _Dropout.apply(inputs, draw_dropout(probability)) if probability < 1 and is_covered else None
 
 
 class _Dropout(torch.autograd.Function):

@@ -5,21 +5,22 @@ The answers themselves are not compared, because rounding may decide between two
 
 import random
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..inference.scoring import score
-from ..tasks.formats.base import TaskFormat
-from ..tasks.runner import predict_examples
+from ..tasks.runner import TaskRunner
 
 TOLERANCE = 1e-3
 """Of a probability or a log-probability, and relative for numbers above 1. Rounding stays far below it."""
 SAMPLE_WORDS = 20
 SHORT = 5
 Comparisons = Iterator[tuple[Any, Any]]
-"""Pairs of PyTorch's numbers and the snippet's."""
+"""Pairs of PyTorch's numbers and the predictor's."""
 
 
 def largest_difference(comparisons: Comparisons) -> float:
@@ -47,19 +48,28 @@ def sample_text(tokenizer: Any, tokens: int) -> str:
     )
 
 
-def task_comparisons(form: TaskFormat, predictor: Any) -> Comparisons:
+def sample_inputs(example_class: Any, text: str, question: str, options: list[str], with_pair: bool = False) -> Any:
+    """The arguments of a kind's example."""
+    known = {
+        "text": text,
+        "context": text,
+        "question": question,
+        "options": options,
+        "text_pair": with_pair and question,
+    }
+    return {own.name: known[own.name] for own in fields(example_class) if known.get(own.name)}
+
+
+def task_comparisons(runner: TaskRunner, predictor: Any) -> Comparisons:
     """A short text, and one that has to be cut, or read in several windows or segments."""
-    question, *options = (sample_text(form.tokenizer, tokens) for tokens in (3, 1, 2))
-    form.all_scores = True
-    for tokens in (SHORT, form.max_length * 3 // 2):
-        text = sample_text(form.tokenizer, tokens)
-        examples: Any = {
-            "answering": [{"question": question, "context": text}],
-            "choice": [{"text": text, "question": question, "options": options}],
-            "tagging": [{"text": text}],
-        }.get(form.task.kind, [{"text": text}, {"text": text, "text_pair": question}])
-        for example in examples:
-            yield _numbers(predict_examples(form, [example], 1).rows[0]), _numbers(predictor.predict(**example))
+    question, *options = (sample_text(runner.tokenizer, tokens) for tokens in (3, 1, 2))
+    format = runner.format
+    for tokens, with_pair in product((SHORT, format.max_length * 3 // 2), (False, True)):
+        inputs = sample_inputs(
+            format.example_class, sample_text(runner.tokenizer, tokens), question, options, with_pair
+        )
+        (expected,), _ = runner.predict([format.example_class(**inputs)], 1)
+        yield _numbers(expected), _numbers(predictor.predict(**inputs))
 
 
 def _numbers(prediction: Mapping[str, Any]) -> Any:

@@ -1,34 +1,44 @@
 """The `export` job."""
 
-import math
 import runpy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from transformers import AutoModelForCausalLM
 
+from ..files.model_files import WEIGHTS
+from ..files.saving import commit, files_in, locked, naming_failure, staging_in
 from ..hub.cards import CARD, FAMILIES
-from ..hub.model_files import WEIGHTS
 from ..inference.exporting import trace, write_onnx
 from ..inference.scoring import SEGMENT_LEN, start_token
-from ..integrations.int8_format import is_int8
-from ..modeling.heads.segments import evaluation_lengths
-from ..runs.loading import check_vocabulary, load_config, load_tokenizer, load_trained
-from ..runs.supported import refuse_unused
-from ..saving import commit, files_in, locked, staging_in
-from ..tasks.catalogue import WHOLE_TEXT_KINDS, task_named
-from ..tasks.formats.answering import MAX_QUESTION_TOKENS, reads_question_first
-from ..tasks.models import has_task_head, model_labels, set_labels, task_of, trained_format, unused_options
-from ..tokenization.original_encoding import OriginalEncoder
-from .checking import Comparisons, language_comparisons, largest_difference, task_comparisons
-from .readme import CODE_FILE, readme, snippet_source
+from ..loading.models import check_vocabulary, load_config, load_tokenizer, load_trained
+from ..modeling.long_rows import evaluation_lengths
+from ..options.declaring import PathLike, Results, job
+from ..options.shared import ModelOptions
+from ..quantization.int8_format import is_int8
+from ..tasks.configuring import has_task_head, name_outputs, task_for
+from ..tasks.options import LengthOptions, TaskName
+from ..tasks.runner import trained_runner
+from ..tokenization.unknown_tokens import UnknownTokens
+from .checking import Comparisons, language_comparisons, largest_difference, sample_inputs, task_comparisons
+from .readme import CODE_FILE, predictor_source, readme
 
 GRAPH, LARGE_WEIGHTS = "model.onnx", "model.onnx.data"
 WRITTEN = (GRAPH, LARGE_WEIGHTS, "config.json", "tokenizer.json", "tokenizer_config.json", CARD, CODE_FILE)
+SHOWN_INPUTS = "the mill stands on the river", "where is the mill", ["river", "hill"]
+"""For the README. They have no capital and no full stop, which a vocabulary of characters may lack."""
+
+
+@dataclass
+class ExportOptions(ModelOptions, LengthOptions):
+    output_dir: Annotated[PathLike, "The folder to write."]
+    _: KW_ONLY
+    task: TaskName = None
+    overwrite: Annotated[bool, "Replace an earlier export in that folder."] = False
 
 
 @dataclass
@@ -37,52 +47,33 @@ class Plan:
 
     model: Any
     tokenizer: Any
-    snippet: str
     inputs: list[str]
     mem_len: int
     settings: dict[str, Any]
-    """For the snippet. They are stored in the config."""
+    """For the predictor. They are stored in the config."""
+    code: str
+    calls: list[str]
+    """Those that the README shows."""
     compare: Callable[[Any], Comparisons]
 
 
-def export_model(
-    model: str | Path,
-    output_dir: str | Path,
-    *,
-    task: str | None = None,
-    max_length: int | None = None,
-    doc_stride: int | None = None,
-    long_documents: bool | None = None,
-    overwrite: bool = False,
-) -> dict[str, Any]:
+@job(ExportOptions)
+def export_model(options: ExportOptions) -> Results:
     """Write a folder that ONNX Runtime serves without PyTorch, after checking its results against PyTorch's.
 
     It has `model.onnx`, the tokenizer, `config.json`, and a README whose code gives the answers of `predict`, or of
     `generate` and `score`. Settings that are not given are those that the model was fine-tuned with.
-
-    Args:
-        model: A model folder or Hub id.
-        output_dir: The folder to write.
-        task: By default the model's own.
-        max_length: Tokens in an input, a window or a segment.
-        doc_stride: Tokens that neighbouring windows share.
-        long_documents: Read whole texts, in segments, with memory.
-        overwrite: Replace an earlier export in that folder.
     """
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
         raise ImportError(f"export needs {', '.join(missing)}. Install them, or this package's `onnx` extra.")
-    config, folder = load_config(model), Path(output_dir)
-    _check_model(model, config)
-    options: dict[str, Any] = {"max_length": max_length, "doc_stride": doc_stride, "long_documents": long_documents}
+    config, folder = load_config(options.model), Path(options.output_dir)
+    _check_model(options.model, config)
     with locked(folder), staging_in(folder) as draft:
-        _check_folder(folder, overwrite)
-        if not has_task_head(config):
-            refuse_unused("on a language model", task=task, **options)
-            plan = _language_plan(model, config)
-        else:
-            plan = _task_plan(model, config, task, options)
+        _check_folder(folder, options.overwrite)
+        plan = (_task_plan if has_task_head(config) else _language_plan)(options, config)
         check_vocabulary(config, plan.tokenizer)
-        _write(plan, draft)
+        with naming_failure("the exported model", folder):
+            _write(plan, draft)
         predictor = runpy.run_path(str(draft / CODE_FILE))["Predictor"](draft)
         difference, files = largest_difference(plan.compare(predictor)), files_in(draft)
         del predictor  # Windows cannot move a file that a session has mapped.
@@ -106,8 +97,12 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{folder} already has a {taken[0]}. Pass --overwrite to replace it.")
 
 
-def _language_plan(name: str | Path, config: Any) -> Plan:
-    model, tokenizer = load_trained(AutoModelForCausalLM, name, config).cpu().float(), load_tokenizer(name)
+def _language_plan(options: ExportOptions, config: Any) -> Plan:
+    from .predictors import LanguagePredictor  # It imports onnxruntime.
+
+    options.refuse("on a language model", "task", "max_length", "doc_stride", "long_documents")
+    model = load_trained(AutoModelForCausalLM, options.model, config).cpu().float()
+    tokenizer = load_tokenizer(options.model)
     inputs, is_xlnet = ["input_ids", "attention_mask"], config.model_type == "xlnet"
     if is_xlnet:  # Only its query stream predicts. The two settings are for pretraining.
         inputs += ["perm_mask", "target_positions"]
@@ -121,56 +116,33 @@ def _language_plan(name: str | Path, config: Any) -> Plan:
         "segment_len": segment_len or SEGMENT_LEN,
         "prompt_segment_len": segment_len,
         "has_memory": mem_len != 0,
+        "unknown": UnknownTokens.of(tokenizer),
         "joins_words": getattr(tokenizer, "unit", None) == "word" and getattr(tokenizer, "_follows_rules", False),
     }
-    compare = partial(language_comparisons, model, tokenizer)
-    return Plan(model, tokenizer, "language", inputs, mem_len or -1, settings, compare)
+    # Any other text than the model's own may be unknown to its vocabulary.
+    calls = ['generate("the mill")', 'score(predictor.generate("the mill")["continuation"])']
+    code, compare = predictor_source(LanguagePredictor), partial(language_comparisons, model, tokenizer)
+    return Plan(model, tokenizer, inputs, mem_len or -1, settings, code, calls, compare)
 
 
-def _task_plan(name: str | Path, config: Any, task: str | None, options: dict[str, Any]) -> Plan:
-    job = task_named(task) if task else task_of(config)
-    refuse_unused(f"on the task {job.name}", **unused_options(job, options))
-    form: Any = trained_format(name, config, job, **options, int8=False)
-    model, tokenizer, config = form.model.cpu().float(), form.tokenizer, form.model.config
-    if job.labels and config.id2label[0] == "LABEL_0":
-        set_labels(config, job, model_labels(config, job))
-    is_xlnet = config.model_type == "xlnet"
-    has_segment_ids = is_xlnet and "token_type_ids" in tokenizer.model_input_names
-    inputs = ["input_ids", "attention_mask", *["token_type_ids"] * has_segment_ids]
-    snippet, mem_len = "classification" if job.kind in WHOLE_TEXT_KINDS else job.kind, 0
-    settings = {
-        "kind": job.kind,
-        "max_length": form.max_length,
-        "truncation_side": tokenizer.truncation_side,
-        "original_pairs": getattr(tokenizer, "encoder_class", None) is OriginalEncoder,
-        **({"labels": form.names} if job.has_classes else {}),
-    }
-    if job.kind == "regression":
-        settings["scale"] = form.scale
-    elif job.kind == "multi-label":
-        settings["threshold"] = getattr(config, "multi_label_threshold", 0.5)
-    elif job.kind == "tagging":
-        settings |= {"doc_stride": form.doc_stride, "span_tags": form.span_tags}
-    elif job.kind == "answering":
-        settings |= _answering_settings(form)
-        inputs += ["p_mask", "cls_index"] * (type(model).__name__ == "XLNetForQuestionAnswering")
-    if config.segment_len:
-        snippet, mem_len = "long_document", config.mem_len or config.segment_len * is_xlnet
-        settings |= {"max_length": config.segment_len, "closing_len": 2 * is_xlnet}
-    return Plan(model, tokenizer, snippet, inputs, mem_len, settings, partial(task_comparisons, form))
+def _task_plan(options: ExportOptions, config: Any) -> Plan:
+    from .predictors import TaskPredictor
 
-
-def _answering_settings(form: Any) -> dict[str, Any]:
-    longest = min(MAX_QUESTION_TOKENS, form.max_length // 4)
-    room = form.max_length - longest - form.tokenizer.num_special_tokens_to_add(pair=True)
-    return {
-        "max_question_length": longest,
-        "max_answer_length": form.max_answer_length,
-        "doc_stride": min(form.doc_stride, room // 2),
-        "question_first": reads_question_first(form.model.config, form.tokenizer),
-        "cls_token_id": form.tokenizer.cls_token_id,
-        "threshold": None if math.isinf(form.threshold) else form.threshold,
-    }
+    task = task_for(options, options.task, config)
+    runner = trained_runner(options.model, config, task, options)
+    model, config, runner.all_scores = runner.model.cpu().float(), runner.model.config, True
+    if task.labels and config.id2label[0] == "LABEL_0":
+        name_outputs(config, task)
+    format, is_xlnet = runner.format, config.model_type == "xlnet"
+    own = {field.name: getattr(format, field.name) for field in fields(format) if field.name != "tokenize"}
+    settings, mem_len = {"unknown": own.pop("unknown"), "format": own}, 0
+    if config.segment_len:  # XLNet's last two tokens, <sep> and <cls>, close every segment.
+        mem_len, own["max_length"] = config.mem_len or config.segment_len * is_xlnet, config.segment_len
+        settings |= {"closing_len": 2 * is_xlnet, "pools_mean": task.problem_type == "regression"}
+    shown = sample_inputs(format.example_class, *SHOWN_INPUTS)
+    inputs = list(runner.collate([format.encode([format.example_class(**shown)])[0][0].inputs]))
+    code, call = predictor_source(TaskPredictor, type(format)), f"predict({', '.join(map(repr, shown.values()))})"
+    return Plan(model, runner.tokenizer, inputs, mem_len, settings, code, [call], partial(task_comparisons, runner))
 
 
 def _write(plan: Plan, folder: Path) -> None:
@@ -183,9 +155,9 @@ def _write(plan: Plan, folder: Path) -> None:
         plan.settings["mems_shape"] = [config.n_layer, max(plan.mem_len, 1), 1, config.d_model]
     config.serving = {"inputs": plan.inputs, **plan.settings}
     config.to_json_file(folder / "config.json")
-    # The file remembers the tokenizer's last call, but the snippet cuts texts itself.
+    # The file remembers the tokenizer's last call, but the predictor cuts texts itself.
     plan.tokenizer.backend_tokenizer.no_truncation()
     plan.tokenizer.backend_tokenizer.no_padding()
     plan.tokenizer.save_pretrained(folder)
-    (folder / CODE_FILE).write_text(snippet_source(plan.snippet), encoding="utf-8")
-    (folder / CARD).write_text(readme(plan.snippet, FAMILIES[config.model_type][0]), encoding="utf-8")
+    (folder / CODE_FILE).write_text(plan.code, encoding="utf-8")
+    (folder / CARD).write_text(readme(FAMILIES[config.model_type][0], plan.code, plan.calls), encoding="utf-8")

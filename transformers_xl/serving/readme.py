@@ -2,59 +2,59 @@
 
 import ast
 import sys
-from importlib.util import find_spec
-from pathlib import Path
+from importlib import import_module
+from importlib.util import resolve_name
+from inspect import getsource
 
-SNIPPETS = f"{__package__}.snippets"
 CODE_FILE = "predictor.py"
-_TEXT = '"the mill stands on the river"'  # No capital and no full stop, which a vocabulary of characters may lack.
-USES = {
-    "classification": ("classifies a text or a pair of texts, or gives it a number", f"predict({_TEXT})"),
-    "long_document": ("reads one segment of a long document, with the memory of those before", f"predict({_TEXT})"),
-    "tagging": ("tags each word of a text", f"predict({_TEXT})"),
-    "answering": ("finds the answer to a question in a passage", f'predict("where is the mill", {_TEXT})'),
-    "choice": ("scores the options of a question", f'predict({_TEXT}, "it stands on the _", ["river", "hill"])'),
-    "language": (
-        "predicts tokens for one segment, with the memory of those before",
-        'generate("the mill")',
-        f"score({_TEXT})",
-    ),
-}
-"""For each snippet: what its graph does, and the calls that the README shows."""
 
 
-def snippet_source(name: str) -> str:
-    """One module, with all imports at the top, from a snippet and those that it imports."""
+def predictor_source(base: type, format_class: type | None = None) -> str:
+    """One module with a `Predictor`. It has a copy of each definition in this package that the two classes need."""
     imports: set[tuple[bool, bool, str]] = set()
-    bodies: dict[str, str] = {}
+    copies: dict[str, str] = {}
+    homes: dict[str, str] = {}
 
-    def visit(module: str) -> None:
-        spec = find_spec(module, SNIPPETS)
-        assert spec is not None and spec.origin is not None
-        source = Path(spec.origin).read_text(encoding="utf-8")
-        header = [node for node in ast.parse(source).body if isinstance(node, (ast.Import, ast.ImportFrom))]
-        for node in header:
-            if isinstance(node, ast.ImportFrom) and node.level:
-                visit("." * node.level + str(node.module))
-                continue
-            line = ast.unparse(node)
-            is_installed = line.split()[1].partition(".")[0] not in sys.stdlib_module_names
-            imports.add((is_installed, line.startswith("from"), line))
-        bodies[module] = "\n".join(source.split("\n")[header[-1].end_lineno :]).strip()
+    def copy(module: str, name: str) -> None:
+        source = getsource(import_module(module))
+        for node in ast.parse(source).body:
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                node.names = [alias for alias in node.names if (alias.asname or alias.name) == name]
+                if node.names and isinstance(node, ast.ImportFrom) and node.level:
+                    copy(resolve_name("." * node.level + str(node.module), module.rpartition(".")[0]), name)
+                elif node.names:
+                    line = ast.unparse(node)
+                    imports.add((line.split()[1].split(".")[0] not in sys.stdlib_module_names, line[0] == "f", line))
+            elif name in _defined(node) and name not in homes:
+                homes[name] = module
+                for used in ast.walk(node):
+                    if isinstance(used, ast.Name):
+                        copy(module, used.id)
+                first = min(own.lineno for own in (node, *getattr(node, "decorator_list", ())))
+                copies[name] = "\n".join(source.split("\n")[first - 1 : node.end_lineno])
+            elif name in _defined(node) and homes[name] != module:
+                raise ValueError(f"{homes[name]} and {module} both define {name}, so they cannot be joined.")
 
-    visit(f".{name}")
+    for cls in filter(None, (format_class, base)):
+        copy(cls.__module__, cls.__name__)
     groups = ["\n".join(line for kind, _, line in sorted(imports) if kind == group) for group in (False, True)]
-    return "\n\n".join(groups) + "\n\n" + "\n\n\n".join(bodies.values()) + "\n"
+    body = f"format_class = {format_class.__name__}" if format_class else "pass"
+    own = f"class Predictor({base.__name__}):\n    {body}"
+    return "\n\n\n".join(["\n\n".join(groups), *dict.fromkeys(copies.values()), own]) + "\n"
 
 
-def readme(name: str, family: str) -> str:
+def _defined(node: ast.stmt) -> list[str]:
+    if isinstance(node, ast.Assign):
+        return [target.id for target in ast.walk(node.targets[0]) if isinstance(target, ast.Name)]
+    return [node.name] if isinstance(node, (ast.ClassDef, ast.FunctionDef)) else []
+
+
+def readme(title: str, code: str, calls: list[str]) -> str:
     """No text of the user's is in it. Labels and lengths are read from `config.json`."""
-    purpose, *calls = USES[name]
     example = "\n".join(['predictor = Predictor(".")  # This folder.', *(f"print(predictor.{call})" for call in calls)])
-    return f"""# {family} in ONNX
+    return f"""# {title} in ONNX
 
-`model.onnx` {purpose}.
-It was written by `transformers-xl export`, which checked the code below against PyTorch.
+`model.onnx` was written by `transformers-xl export`, which checked the code below against PyTorch.
 
 ```console
 pip install onnxruntime "tokenizers<1" numpy
@@ -64,7 +64,7 @@ Run the code in this folder, or import `Predictor` from `{CODE_FILE}`, which is 
 `serving` in `config.json`.
 
 ```python
-{snippet_source(name)}
+{code}
 
 {example}
 ```

@@ -1,29 +1,31 @@
 """The `compare` job: transformers' own XLNet against ours, on a user's model and texts."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from ..loading.models import default_device, load_config, load_trained, locate
 from ..modeling.padding import last_token
 from ..modeling.xlnet import heads, qa_heads
+from ..modeling.xlnet.head_record import UNKNOWN
 from ..modeling.xlnet.lm_head import XLNetLMHeadModel
 from ..modeling.xlnet.model import XLNetModel
-from ..reading.files import PathLike
-from ..reading.findings import Example, Reading
-from ..reading.readers import read_examples
-from ..reading.task_data import TaskData, check_limit
-from ..runs.loading import default_device, load_config, load_trained, locate
-from ..runs.supported import refuse_unused
+from ..options.declaring import PathLike, Results, job
+from ..options.shared import ModelOptions
+from ..tables.reading import refuse_unread_options
+from ..tables.report import ReadReport
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
-from .catalogue import TASKS
-from .formats.answering import reads_question_first
-from .formats.texts import option_texts
-from .models import remembered, task_of, unused_options, with_columns
+from .configuring import remembered, saved_names, task_for
+from .kinds.answering import reads_question_first
+from .kinds.formats import Example
+from .options import ColumnOptions
+from .splits import check_count, check_limit, task_source
 
 OUR_CLASSES = {
     cls.__name__: cls
@@ -37,68 +39,57 @@ ROWS_SHOWN = 10
 DEFAULT_MAX_LENGTH = 512
 
 
-def compare(
-    model: PathLike,
-    file: PathLike,
-    *,
-    tokenizer: PathLike | None = None,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    header: bool | None = None,
-    encoding: str | None = None,
-    dialect: str | None = None,
-    padding_side: str | None = None,
-    max_length: int | None = None,
-    max_samples: int | None = None,
-    batch_size: int = 16,
-) -> dict[str, Any]:
+@dataclass
+class CompareOptions(ModelOptions, ColumnOptions):
+    file: Annotated[PathLike, "The rows, in any form that `predict` reads."]
+    _: KW_ONLY
+    tokenizer: Annotated[PathLike | None, "The tokenizer that your program loads, if it is not the model's own."] = None
+    padding_side: Annotated[str | None, "left or right. By default the tokenizer's."] = None
+    max_length: Annotated[int | None, "Cut texts to this many tokens. By default the trained length, or 512."] = None
+    max_samples: Annotated[int | None, "Use only the first N rows."] = None
+    batch_size: Annotated[int, "Rows at a time."] = 16
+
+
+@job(CompareOptions)
+def compare(options: CompareOptions) -> Results:
     """Run transformers' own XLNet and ours on the same texts, from the tokenizer to the head.
 
     A row's label is its class, its tokens' classes, its option or its answer's span. For a language model it is the
     likeliest token at each position, and for a regression the number to four digits. A model without a head has none.
-
-    Args:
-        model: An XLNet folder or Hub id.
-        file: The rows, in any form that `predict` reads.
-        tokenizer: The tokenizer that your program loads, if it is not the model's own.
-        text_column: The text's or words' column, by name or number from 1.
-        text_pair_column: The column with a second text.
-        header: Whether there is a header, if the file leaves that open.
-        encoding: The text files' encoding, such as cp1252. By default UTF-8.
-        dialect: A table's form: comma, semicolon, bar, tab or unquoted-tab.
-        padding_side: left or right. By default the tokenizer's.
-        max_length: Cut texts to this many tokens. By default the trained length, or 512.
-        max_samples: Use only the first N rows.
-        batch_size: Rows at a time.
     """
-    options, config = dict(locals()), load_config(model)
-    check_limit(max_samples)
+    model, config, batch_size = options.model, load_config(options.model), options.batch_size
+    check_limit(options.max_samples)
     if config.model_type != "xlnet":
         raise ValueError(
             f"`compare` is for XLNet, which transformers also has. {model} is a {config.model_type} model."
         )
-    if padding_side not in (None, "left", "right") or batch_size < 1:
+    if config.segment_len:
+        raise ValueError(
+            f"{model} reads long documents in segments, and transformers' XLNet cannot, so there is nothing to compare "
+            "it with. Load it only after importing transformers_xl."
+        )
+    if options.padding_side not in (None, "left", "right") or batch_size < 1:
         raise ValueError("--padding-side must be left or right, and --batch-size at least 1.")
     name = (config.architectures or ["XLNetModel"])[0]
     if name not in OUR_CLASSES:
         raise ValueError(f"{model} is a {name}, and transformers has no such class to compare with.")
-    task = task_of(config) if "For" in name else TASKS["classification"]
-    refuse_unused(f"on the task {task.name}", **unused_options(task, options))
-    task = with_columns(task, text_column, text_pair_column, None, config, header=header)
-    source = TaskData(task, None, {"test": file}, encoding=encoding, dialect=dialect).sources("test")[""]
-    examples = list(islice(read_examples(task, source, False, Reading(), set(config.id2label.values())), max_samples))
-    if not examples:
-        raise ValueError(f"{file} holds no examples.")
+    task = task_for(options, None if "For" in name else "classification", config)
+    source, report = task_source(task, options.file, options, "file"), ReadReport(str(options.file))
+    refuse_unread_options(options, [source])
+    examples = list(islice(task.read(source, False, report, saved_names(config)), options.max_samples))
+    check_count(len(examples), report)
 
-    vocabulary = locate(tokenizer or model)
+    vocabulary = locate(options.tokenizer or model)
     stock_model = getattr(transformers, name).from_pretrained(str(model)).to(default_device())
     stock = _Contestant(stock_model, transformers.XLNetTokenizer.from_pretrained(vocabulary))
     ours = _Contestant(load_trained(OUR_CLASSES[name], model, config), XLNetTokenizer.from_pretrained(vocabulary))
-    length = max_length or remembered(config).get("max_length") or DEFAULT_MAX_LENGTH
-    question_first = reads_question_first(config, ours.tokenizer)
+    if getattr(ours.model.config, "uses_segment_ids", None) == UNKNOWN:
+        ours.model.config.uses_segment_ids = True  # Show what they would change, where a program gets an error.
+    length = options.max_length or remembered(config).get("max_length") or DEFAULT_MAX_LENGTH
+    is_reversed = "qa_head" in task.options and not reads_question_first(config, ours.tokenizer)
     for contestant in (stock, ours):
-        contestant.tokenizer.padding_side = padding_side or contestant.tokenizer.padding_side
-        contestant.max_length, contestant.question_first = length, question_first
+        contestant.tokenizer.padding_side = options.padding_side or contestant.tokenizer.padding_side
+        contestant.max_length, contestant.is_reversed = length, is_reversed
         contestant.run(examples[:1])  # The first call starts the libraries, so it is not timed.
         contestant.seconds = 0.0
 
@@ -129,7 +120,8 @@ class _Contestant:
     """A tokenizer and a model, used as an ordinary program uses them."""
 
     max_length: int
-    question_first: bool
+    is_reversed: bool
+    """Whether the passage comes before the question."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer, self.seconds = model, tokenizer, 0.0
@@ -139,18 +131,10 @@ class _Contestant:
     def run(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         """Each example's `text`, `encoding`, `logits` and `label`."""
         started = time.perf_counter()
-        texts = [pair for example in examples for pair in self._texts(example)]
-        inputs = self.tokenizer(
-            *map(list, zip(*texts, strict=True)),
-            padding=True,
-            truncation=True,
-            max_length=self.max_length,
-            is_split_into_words="words" in examples[0],
-            return_tensors="pt",
-        )
-        if "options" in examples[0]:
-            if len({len(example["options"]) for example in examples}) > 1:
-                raise ValueError("All questions must have the same number of options.")
+        sequences = [own[::-1] if self.is_reversed else own for example in examples for own in example.sequences]
+        options = {"padding": True, "truncation": True, "max_length": self.max_length, "return_tensors": "pt"}
+        inputs = self.tokenizer(sequences, is_split_into_words=isinstance(sequences[0], list), **options)
+        if len(sequences) > len(examples):  # Each option of a multiple choice is a row.
             inputs = {name: rows.view(len(examples), -1, rows.shape[1]) for name, rows in inputs.items()}
         extra = {}
         if hasattr(self.model, "answer_class"):  # The beam-search head is told where the padding and `<cls>` are.
@@ -163,19 +147,9 @@ class _Contestant:
             real = inputs["attention_mask"][index].bool()
             logits, label = self._result({name: array[index] for name, array in arrays.items()}, real)
             encoding = {name: ids[index][real].tolist() for name, ids in inputs.items()}
-            text = example.get("question") or example.get("text") or " ".join(example.get("words", ()))
+            text = example.inputs.get("question") or example.texts[0]
             rows.append({"text": text, "encoding": encoding, "logits": logits.float(), "label": label})
         return rows
-
-    def _texts(self, example: Example) -> Iterator[tuple[Any, ...]]:
-        if "options" in example:
-            yield from ((example["text"], option) for option in option_texts(example))
-        elif "context" in example:
-            yield (example["question"], example["context"])[:: 1 if self.question_first else -1]
-        elif "words" in example:
-            yield (example["words"],)
-        else:
-            yield tuple(example[name] for name in ("text", "text_pair") if name in example)
 
     def _result(self, output: Mapping[str, Tensor], real: Tensor) -> tuple[Tensor, object]:
         """One row's logits and label. `real` is false at its padding, which no position counts."""

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -13,33 +14,26 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from ..inference.batching import chunks
 from ..modeling.checks import IGNORE_INDEX
-from ..reading.findings import Example
-from ..runs.checkpoints import ResumingTrainer
-from ..runs.supported import ON_TASKS, check_metric
-from .formats.base import TaskFormat
-from .overview import class_counts
-from .runner import feature_length, is_cut, score_parts, warn_if_cut
+from ..training.supported import ON_TASKS, check_metric
+from ..training.trainer import BaseTrainer
+from .kinds.base import class_counts
+from .kinds.formats import Example
+from .regression import load_training_head, saving_real_values
+from .runner import TaskRunner
 
-NOT_FOR_TRAINING = ("starts", "stops", "tagged")
 _LAYER = re.compile(r"\.(?:layer|layers|h|block)\.(\d+)\.")
 
 
-def training_features(form: TaskFormat, examples: Sequence[Example]) -> tuple[Any, int]:
+def training_features(runner: TaskRunner, examples: Sequence[Example]) -> tuple[Any, int]:
     """The features as an Arrow table, and the number of examples that were cut."""
     tables, cut = [], 0
-    for chunk in chunks(tqdm(examples, "Tokenizing", leave=False, disable=None), form.size_of):
-        by_example = form.encode(chunk)
-        cut += sum(map(is_cut, by_example))
-        rows = [
-            {name: value for name, value in feature.items() if name not in NOT_FOR_TRAINING}
-            | {"length": feature_length(feature)}
-            for features in by_example
-            for feature in features
-        ]
-        tables.append(datasets.Dataset.from_list(rows))
-    warn_if_cut(cut, len(examples), form)
+    for chunk in runner.chunks(tqdm(examples, "Tokenizing", leave=False, disable=None)):
+        by_example = runner.features(chunk)
+        cut += sum(any(feature.is_cut for feature in features) for features in by_example)
+        rows = [feature.inputs for features in by_example for feature in features]
+        tables.append(datasets.Dataset.from_list([row | {"length": row["input_ids"].shape[-1]} for row in rows]))
+    runner.warn_if_cut(cut, len(examples))
     return datasets.concatenate_datasets(tables), cut
 
 
@@ -60,13 +54,11 @@ class _LengthGroupedSampler(torch.utils.data.Sampler[int]):
         yield from (get_length_grouped_indices(self.lengths, self.batch_size, generator=generator))
 
 
-def balanced_loss(form: TaskFormat, examples: Sequence[Example], smoothing: float) -> Callable[..., torch.Tensor]:
+def balanced_loss(runner: TaskRunner, examples: Sequence[Example], smoothing: float) -> Callable[..., torch.Tensor]:
     """A loss in which every class weighs the same. With several labels, each one's presence weighs as its absence."""
-    if not form.task.has_classes:
-        raise ValueError(f"--class-weights needs classes, and the task {form.task.name} has none.")
     counted = class_counts(examples)
-    counts = torch.tensor([counted[index] for index in range(len(form.names))])
-    is_multi_label = form.task.kind == "multi-label"
+    counts = torch.tensor([counted[index] for index in range(runner.model.config.num_labels)])
+    is_multi_label = runner.task.problem_type == "multi_label_classification"
     share = (len(examples) - counts).clamp(min=1) if is_multi_label else counts.sum() / len(counted)
     weights = torch.where(counts > 0, share / counts, 1.0)
 
@@ -99,20 +91,20 @@ class EarlyStopping(TrainerCallback):
     on_train_begin = on_evaluate
 
 
-class TaskTrainer(ResumingTrainer):
+class TaskTrainer(BaseTrainer):
     """A Trainer with layer-wise learning rates, whose `eval_dataset` is a task's examples by part."""
 
     unsupported = ON_TASKS
 
-    def __init__(self, form: TaskFormat, args: TrainingArguments, layer_decay: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, runner: TaskRunner, args: TrainingArguments, layer_decay: float = 1.0, **kwargs: Any) -> None:
         if not 0 < layer_decay <= 1:
             raise ValueError(f"layer_decay must lie above 0 and at most at 1, not {layer_decay}.")
-        kwargs.setdefault("model", form.model)  # With adapters, it is PEFT's wrapper.
-        super().__init__(args=args, data_collator=form.collate, processing_class=form.tokenizer, **kwargs)
-        self.form, self.layer_decay = form, layer_decay
+        kwargs.setdefault("model", runner.model)  # With adapters, it is PEFT's wrapper.
+        super().__init__(args=args, data_collator=runner.collate, processing_class=runner.tokenizer, **kwargs)
+        self.runner, self.layer_decay = runner, layer_decay
         plugin = self.accelerator.state.deepspeed_plugin
         shards_weights = self.is_fsdp_enabled or (plugin and plugin.zero_stage == 3)
-        if shards_weights and getattr(form.model.config, "segment_len", None):
+        if shards_weights and getattr(runner.model.config, "segment_len", None):
             raise ValueError(
                 "--long-documents does not go with FSDP or ZeRO 3: each process needs its own number of segments, and "
                 "they would wait for each other without end. Use torchrun alone, or ZeRO 2."
@@ -135,7 +127,7 @@ class TaskTrainer(ResumingTrainer):
         is_new = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
         if is_new and self.layer_decay != 1:
-            depths, groups = layer_depths(self.form.model), optimizer.param_groups[:]
+            depths, groups = layer_depths(self.runner.model), optimizer.param_groups[:]
             optimizer.param_groups.clear()
             for group in groups:
                 by_depth = defaultdict(list)
@@ -150,15 +142,40 @@ class TaskTrainer(ResumingTrainer):
     def scores(self, parts: Any = None) -> dict[str, Any]:
         """The scores on `parts` or on the validation data. Nothing is logged, and no callback is called."""
         model: Any = self.model  # Under FSDP or DeepSpeed it is a copy, and with adapters PEFT's wrapper.
-        form = replace(self.form, model=model.get_base_model() if hasattr(model, "get_base_model") else model)
+        runner = replace(self.runner, model=model.get_base_model() if hasattr(model, "get_base_model") else model)
         with self.accelerator.autocast():
-            return score_parts(form, parts or self.eval_dataset, self.args.per_device_eval_batch_size)  # type: ignore[arg-type]
+            return runner.score(parts or self.eval_dataset, self.args.per_device_eval_batch_size)  # type: ignore[arg-type]
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: object = None, metric_key_prefix: str = "eval") -> Any:
         metrics = _as_metrics(self.scores(eval_dataset), metric_key_prefix)
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+        """Of two evaluations with the same score, Trainer keeps the earlier. The one with the lower loss is better."""
+        state, name = self.state, "eval_" + str(self.args.metric_for_best_model).removeprefix("eval_")
+        best = [entry for entry in state.log_history if entry["step"] == state.best_global_step and name in entry]
+        if best and metrics[name] == state.best_metric and metrics["eval_loss"] < best[0]["eval_loss"]:
+            state.best_metric = None
+        return super()._determine_best_metric(metrics, trial)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        """Overridden because only this method gets the whole weights, also those of a sharded model."""
+        if "target_scale" not in self.runner.model.config.finetuning or not self.args.should_save:
+            return super()._save(output_dir, state_dict)
+        with saving_real_values(self.model, state_dict, Path(output_dir or self.folder)) as weights:
+            super()._save(output_dir, weights)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+        if not self.is_sharded:  # An engine loads its own copy of the weights, which is the standardised one.
+            load_training_head(self.model, resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        if not self.is_sharded:
+            load_training_head(self.model, str(self.state.best_model_checkpoint))
 
     def report(self, scores: Mapping[str, Any], prefix: str) -> None:
         """Give reporters the saved model's scores. It may be an earlier step's, so they stay out of the loss curve."""
@@ -177,7 +194,7 @@ class CheckUsersMetric(TrainerCallback):
 
 
 def _as_metrics(scores: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {f"{prefix}_{name}": value for name, value in scores.items() if not isinstance(value, (list, dict))}
+    return {f"{prefix}_{name}": value for name, value in scores.items() if not isinstance(value, (list, dict, str))}
 
 
 def layer_depths(model: PreTrainedModel) -> dict[Any, int]:

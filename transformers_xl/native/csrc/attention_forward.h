@@ -5,11 +5,12 @@
 
 #include "attention_scores.h"
 
+template <class Product>
 class ForwardPass {
  public:
   explicit ForwardPass(const AttentionArguments& arguments)
       : call(arguments),
-        tiles(arguments),
+        tiles(arguments, BLOCK_KEYS),
         padded_width(tiles.padded_width),
         values(call.padded_keys * padded_width),
         sums(call.query_len * padded_width),
@@ -18,70 +19,68 @@ class ForwardPass {
 
   void run(Size batch, Size head, Range queries) {
     tiles.start(batch, head, queries);
-    call.values.with_head(
-        batch, head, [&](auto* rows) { pack_rows(rows, call.values.row_stride, call.key_len, call.width, values); });
+    call.values.with_head(batch, head, [&](auto* rows) {
+      pack_right<Product>(rows, call.values.row_stride, call.key_len, call.width, values);
+    });
     std::fill(sums + queries.begin * padded_width, sums + queries.end * padded_width, 0.f);
-    std::fill(maxima + queries.begin, maxima + queries.end, -1e30f);  // Finite, so that no difference is NaN.
+    std::fill(maxima + queries.begin, maxima + queries.end, LOWEST_SCORE);
     std::fill(denominators + queries.begin, denominators + queries.end, 0.f);
 
     tiles.for_each_tile(queries, [&](Range tile, Range keys) {
-      for (Size query = tile.begin; query < tile.end; query++) {
-        scores_to_weights(query, keys, tiles.scores + (query - tile.begin) * tiles.SCORE_STRIDE);
-      }
-      const Size end = std::min(keys.end, call.key_len), step = 128;  // So many values stay in the L1 cache.
-      for (Size key = keys.begin; key < end; key += step) {
-        const Left weights{tiles.scores + (key - keys.begin), tiles.SCORE_STRIDE, 1};
-        const Right rows{values + key * padded_width, padded_width, WIDTH};
-        matmul(weights, rows, sums + tile.begin * padded_width, padded_width, tile.end - tile.begin, call.width,
-               std::min(step, end - key), true);
-      }
+      for (Size query = tile.begin; query < tile.end; query++) scores_to_weights(query, query - tile.begin, keys);
+      const Right rows{values + keys.begin / Product::PER_WORD * padded_width, padded_width, WIDTH};
+      const Size depth = words_for<Product>(std::min(keys.end, call.key_len) - keys.begin);
+      matmul<Product>({tiles.scores, tiles.score_stride, 1}, rows, sums + tile.begin * padded_width, padded_width,
+                      tile.end - tile.begin, call.width, depth, true);
     });
 
-    for (Size query = queries.begin; query < queries.end; query++) {
-      const float denominator =
-          denominators[query] == 0 ? 1 : denominators[query];  // A query that sees nothing gets 0.
-      for (Size at = 0; at < call.width; at += WIDTH) {
-        store(call.output.row(batch, head, query) + at, load(sums + query * padded_width + at) * (1 / denominator),
-              call.width - at);
+    call.output.with_head(batch, head, [&](auto* rows) {
+      for (Size query = queries.begin; query < queries.end; query++) {
+        const float factor = softmax_factor(maxima[query], denominators[query]);
+        for (Size at = 0; at < call.width; at += WIDTH) {
+          const Floats result = load(sums + query * padded_width + at) * factor;
+          store(rows + query * call.output.row_stride + at, result, call.width - at);
+        }
       }
-      call.log_sums[tiles.row_number(query)] = maxima[query] + std::log(denominator);
-    }
+    });
   }
 
  private:
   const AttentionArguments& call;
-  ScoreTiles tiles;
+  ScoreTiles<Product> tiles;
   const Size padded_width;
   Scratch<> values, sums, maxima, denominators;
 
-  // exp(score - maximum) with dropout. If the maximum has grown, what was summed before shrinks to match.
-  void scores_to_weights(Size query, Range keys, float* row) {
+  // exp(score - maximum) with dropout, as a left operand. If the maximum has grown, the earlier sums shrink to match.
+  void scores_to_weights(Size query, Size index, Range keys) {
+    float *row = tiles.scores + index * tiles.score_stride, *own_sums = sums + query * padded_width;
     const Size count = keys.end - keys.begin;
-    Floats highest = splat(maxima[query]), total{};
-    for (Size at = 0; at < count; at += WIDTH) highest = maximum(load(row + at), highest);
-    const float new_maximum = largest(highest);
+    const float new_maximum = std::max(maxima[query], tiles.highest[index]);
     const DropoutRow dropout(call.dropout, tiles.row_number(query));
+    Floats total{};
     for (Size at = 0; at < count; at += WIDTH) {
       const Floats weights = exp_of_negative(load(row + at) - new_maximum);
       total += weights;
       store(row + at, dropout.threshold ? weights * dropout.factors(keys.begin + at) : weights);
     }
+    if (Product::PER_WORD > 1) pack_left<Product>(row, count, row);
     if (denominators[query] != 0 && new_maximum != maxima[query]) {
-      const float shrink = std::exp(maxima[query] - new_maximum);
-      denominators[query] *= shrink;
-      for (Size at = 0; at < padded_width; at++) sums[query * padded_width + at] *= shrink;
+      const Floats shrink = exp_of_negative(splat(maxima[query] - new_maximum));
+      denominators[query] *= shrink[0];
+      for (Size at = 0; at < padded_width; at += WIDTH) store(own_sums + at, load(own_sums + at) * shrink);
     }
     maxima[query] = new_maximum, denominators[query] += sum(total);
   }
 };
 
-inline void attention_forward(const AttentionArguments& call, Size threads) {
+template <class Product>
+void attend(const AttentionArguments& call, Size threads) {
   // A head's queries are split only if there are few heads, because each part packs the keys again.
   const Size all_heads = call.batch * call.heads, wanted_parts = round_up(2 * threads, all_heads) / all_heads;
   const Size part_len = round_up(round_up(call.query_len, wanted_parts) / wanted_parts, TILE_QUERIES);
   const Size parts = round_up(call.query_len, part_len) / part_len;
   threads = std::min(threads, all_heads * parts);
-  std::vector<ForwardPass> passes;
+  std::vector<ForwardPass<Product>> passes;
   passes.reserve(threads);
   for (Size thread = 0; thread < threads; thread++) passes.emplace_back(call);
   // Neighbouring items have the same head, so a thread seldom packs new position keys.
@@ -90,4 +89,10 @@ inline void attention_forward(const AttentionArguments& call, Size threads) {
     passes[thread].run(item / parts % call.batch, item / parts / call.batch,
                        {first, std::min(first + part_len, call.query_len)});
   });
+}
+
+// Position keys in bfloat16 show that the model runs in that dtype or in int8, so the other operands may be rounded
+// too.
+inline void attention_forward(const AttentionArguments& call, Size threads) {
+  (call.position_keys.dtype == BFLOAT16 && HAS_FAST_BFLOAT16 ? attend<Pairs> : attend<Singles>)(call, threads);
 }

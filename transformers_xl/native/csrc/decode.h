@@ -20,6 +20,7 @@ struct LayerBuffers {
   float* states;        // [B, capacity, C]
   void *keys, *values;  // [B, H, capacity, D]
   void* position_keys;  // [H, distances, D]
+  Dtype dtype;          // Of those three.
   Size capacity, start;
 };
 
@@ -29,7 +30,6 @@ struct DecodeArguments {
   float* hidden;           // [B, streams, C] the input, which becomes the output. The content stream comes first.
   const int32_t* columns;  // [B, streams, slots] each slot's position key, or -1 if it is hidden.
   Size layers, batch, streams, model_width, heads, head_width, inner_width, slots, distances;
-  Dtype cache_dtype;
 };
 
 class DecodeStep {
@@ -71,7 +71,7 @@ class DecodeStep {
 
       linear.run(layer.widen, sublayer_input(layer, layer.feed_forward_norm, thread), inner, thread);
       thread.barrier();
-      activate_range(layer.activation, inner, thread.share(rows * call.inner_width, WIDTH));
+      activate_range<float>(layer.activation, inner, thread.share(rows * call.inner_width, WIDTH));
       thread.barrier();
       linear.run(layer.narrow, inner, update, thread);
       add_update(layer, layer.feed_forward_norm, thread);
@@ -122,14 +122,15 @@ class DecodeStep {
       queries[stream] = {scratch, scratch + padded_width, call.columns + row * call.slots, scratch + 2 * padded_width,
                          output};
     }
-    with_type(buffers.keys, call.cache_dtype, [&](auto* all_keys) {
+    with_type(buffers.keys, buffers.dtype, [&](auto* all_keys) {
       using Element = std::remove_pointer_t<decltype(all_keys)>;
       const Size window = ((batch * call.heads + head) * buffers.capacity + buffers.start) * width;
       Element *keys = all_keys + window, *values = static_cast<Element*>(buffers.values) + window;
       const float* new_key = projected + (rows + batch * call.streams) * all_heads + head_offset;
-      for (Size at = 0; at < width; at++) {
-        assign(keys[(call.slots - 1) * width + at], new_key[at]);
-        assign(values[(call.slots - 1) * width + at], new_key[rows * all_heads + at]);
+      for (Size at = 0; at < width; at += WIDTH) {
+        const Size count = width - at, target = (call.slots - 1) * width + at;
+        store(keys + target, load(new_key + at, count), count);
+        store(values + target, load(new_key + rows * all_heads + at, count), count);
       }
       // Nearly every model has heads of width 64, and the loops are much shorter if the compiler knows that.
       auto one = width == 64 ? attend_one_step<1, 64, Element> : attend_one_step<1, 0, Element>;

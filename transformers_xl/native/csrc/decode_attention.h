@@ -14,7 +14,7 @@ struct StepQuery {
 // Turns the scores into unnormalised weights, and returns the factor that normalises them.
 inline float softmax_in_place(float* scores, Size slots) {
   std::fill(scores + slots, scores + round_up(slots, WIDTH), -INFINITY);
-  Floats highest = splat(-1e30f), total{};
+  Floats highest = splat(-INFINITY), total{};
   for (Size at = 0; at < slots; at += WIDTH) highest = maximum(load(scores + at), highest);
   const float shift = largest(highest);
   for (Size at = 0; at < slots; at += WIDTH) {
@@ -22,7 +22,7 @@ inline float softmax_in_place(float* scores, Size slots) {
     total += weights;
     store(scores + at, weights);
   }
-  return sum(total) == 0 ? 0 : 1 / sum(total);  // A query that sees nothing gets 0.
+  return 1 / sum(total);
 }
 
 // `keys` and `values` are [slots, width], and `position_keys` is [distances, width].
@@ -47,7 +47,12 @@ void attend_one_step(const StepQuery* queries, const Element* keys, const Elemen
     }
   }
   float factors[QUERIES];
-  for (int index = 0; index < QUERIES; index++) factors[index] = softmax_in_place(queries[index].scores, slots);
+  for (int index = 0; index < QUERIES; index++) {
+    const StepQuery& query = queries[index];
+    const bool sees_any = std::any_of(query.columns, query.columns + slots, [](int32_t column) { return column >= 0; });
+    if (!sees_any) std::fill_n(query.scores, slots, 0.f);
+    factors[index] = sees_any ? softmax_in_place(query.scores, slots) : 0;
+  }
 
   // The two halves of the slots are read side by side, because one stream of reads cannot fill the memory bus.
   constexpr int VECTORS = 4;

@@ -28,18 +28,22 @@ inline void drop(const DropoutArguments& call, Size threads) {
 }
 
 struct ActivationArguments {
-  float* values;
+  void* values;
+  Dtype dtype;
   Size count;
   Activation activation;
 };
 
-inline void activate_range(Activation activation, float* values, Range range) {
+template <class Element>
+void activate_range(Activation activation, Element* values, Range range) {
   for (Size at = range.begin; at < range.end; at += WIDTH) {
     store(values + at, activated(activation, load(values + at, range.end - at)), range.end - at);
   }
 }
 
 inline void activate(const ActivationArguments& call, Size threads) {
-  in_parallel(call.count < MIN_PARALLEL_ELEMENTS ? 1 : threads,
-              [&](Thread thread) { activate_range(call.activation, call.values, thread.share(call.count, WIDTH)); });
+  in_parallel(call.count < MIN_PARALLEL_ELEMENTS ? 1 : threads, [&](Thread thread) {
+    const Range own = thread.share(call.count, WIDTH);
+    with_type(call.values, call.dtype, [&](auto* values) { activate_range(call.activation, values, own); });
+  });
 }

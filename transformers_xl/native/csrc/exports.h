@@ -6,7 +6,7 @@
 #include "attention_forward.h"
 #include "decode.h"
 #include "elementwise.h"
-#include "int8_matmul.h"
+#include "many_rows.h"
 
 #define EXPORT(name, Arguments)                                                                               \
   extern "C" __attribute__((visibility("default"))) int xl_##name(const Arguments* arguments, Size threads) { \
@@ -24,4 +24,10 @@ EXPORT(attention_backward, GradientArguments)
 EXPORT(decode, DecodeArguments)
 EXPORT(drop, DropoutArguments)
 EXPORT(few_rows_linear, LinearArguments)
-EXPORT(int8_matmul, LinearArguments)
+EXPORT(many_rows_linear, LinearArguments)
+
+extern "C" {
+// Python looks for this text in the file before it loads it. setup.py defines it.
+__attribute__((visibility("default"))) extern const char xl_source_digest[] = SOURCE_DIGEST;
+__attribute__((visibility("default"))) int xl_has_fast_bfloat16() { return HAS_FAST_BFLOAT16; }
+}

@@ -27,14 +27,12 @@ class FewRowsLinear {
 
   // All threads of a parallel region call this. The output is complete after their next barrier.
   void run(const Matrix& matrix, const float* input, float* output, Thread thread) const {
-    if (matrix.dtype == INT8)
-      return has_vnni() ? int8<true>(matrix, input, output, thread) : int8<false>(matrix, input, output, thread);
-    auto multiply = [&](const auto* weight) {
+    if (matrix.dtype == INT8) return int8(matrix, input, output, thread);
+    with_type(matrix.weight, matrix.dtype, [&](const auto* weight) {
       matrix.is_transposed ? by_inputs(matrix, weight, input, output, thread)
-                           : by_outputs(matrix, weight, input, output, thread);
-    };
-    matrix.dtype == FLOAT32 ? multiply(static_cast<float*>(matrix.weight))
-                            : multiply(static_cast<BFloat16*>(matrix.weight));
+                           : by_outputs<Singles>(matrix, weight, input, matrix.inputs, matrix.bias, output,
+                                                 thread.share(matrix.outputs, STREAMS));
+    });
   }
 
  private:
@@ -42,11 +40,12 @@ class FewRowsLinear {
   Scratch<> scratch_;
   Scratch<Levels> levels_;
 
-  // Weights [outputs, inputs]: each output is a dot product.
-  template <class Element>
-  void by_outputs(const Matrix& matrix, const Element* weight, const float* input, float* output, Thread thread) const {
-    const Size inputs = matrix.inputs, whole = inputs / WIDTH * WIDTH;
-    const Range outputs = thread.share(matrix.outputs, STREAMS);
+  // Weights [outputs, inputs]: each output is a dot product. `stride` is that of the input's rows.
+  template <class Product, class Weight, class Input>
+  void by_outputs(const Matrix& matrix, const Weight* weight, const Input* input, Size stride, const float* bias,
+                  float* output, Range outputs) const {
+    constexpr Size STEP = WIDTH * Product::PER_WORD;
+    const Size inputs = matrix.inputs, whole = inputs / STEP * STEP;
     // The streams lie far apart, so that each runs through memory without a jump.
     const Size per_stream = round_up(outputs.end - outputs.begin, STREAMS) / STREAMS;
     for (Size step = 0; step < per_stream; step++) {
@@ -55,25 +54,25 @@ class FewRowsLinear {
         own[stream] = std::min(outputs.begin + stream * per_stream + step, outputs.end - 1);
       for_token_groups(rows_, [&](Size first, auto group) {
         constexpr int TOKENS = decltype(group)::value;
-        Floats sums[STREAMS][TOKENS] = {};
+        typename Product::Sums sums[STREAMS][TOKENS] = {};
         auto add = [&](Size at, Size count) __attribute__((always_inline)) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
           for (int stream = 0; stream < STREAMS; stream++) {
             prefetch_ahead(weight + own[stream] * inputs + at);
             const Floats weights = load(weight + own[stream] * inputs + at, count);
 #pragma GCC unroll 4
             for (int token = 0; token < TOKENS; token++)
-              sums[stream][token] += weights * load(input + (first + token) * inputs + at, count);
+              Product::add(sums[stream][token], load(input + (first + token) * stride + at, count), weights);
           }
         };
         if (whole < inputs) add(whole, inputs - whole);
-        for (Size at = 0; at < whole; at += WIDTH) add(at, WIDTH);
-#pragma GCC unroll 4
+        for (Size at = 0; at < whole; at += STEP) add(at, STEP);
+#pragma GCC unroll 8
         for (int stream = 0; stream < STREAMS; stream++) {
-          const float bias = matrix.bias ? matrix.bias[own[stream]] : 0;
+          const float offset = bias ? bias[own[stream]] : 0;
 #pragma GCC unroll 4
           for (int token = 0; token < TOKENS; token++)
-            output[(first + token) * matrix.outputs + own[stream]] = sum(sums[stream][token]) + bias;
+            output[(first + token) * matrix.outputs + own[stream]] = sum(sums[stream][token]) + offset;
         }
       });
     }
@@ -128,53 +127,25 @@ class FewRowsLinear {
   }
 
   // Each thread quantises the inputs for itself, which is faster than waiting for another to do it.
-  template <bool VNNI>
   void int8(const Matrix& matrix, const float* input, float* output, Thread thread) const {
-    const Size inputs = matrix.inputs, whole = inputs / (4 * WIDTH) * (4 * WIDTH);
-    uint8_t* bytes = reinterpret_cast<uint8_t*>(scratch_ + thread.index * rows_ * stride_);
+    int8_t* bytes = reinterpret_cast<int8_t*>(scratch_ + thread.index * rows_ * stride_);
     Levels* levels = levels_ + thread.index * rows_;
     for (Size token = 0; token < rows_; token++)
-      levels[token] = quantise(input + token * inputs, inputs, bytes + token * stride_);
-    const Range outputs = thread.share(matrix.outputs, WIDTH);
-    for (Size block = outputs.begin; block < outputs.end; block += WIDTH) {
-      for_token_groups(rows_, [&](Size first, auto group) {
-        constexpr int TOKENS = decltype(group)::value;
-        Ints totals[TOKENS];
-        for (int lane = 0; lane < WIDTH; lane += STREAMS) {
-          Ints sums[STREAMS][TOKENS] = {};
-          auto add = [&](Size at, Size count) __attribute__((always_inline)) {
-#pragma GCC unroll 4
-            for (int stream = 0; stream < STREAMS; stream++) {
-              const int8_t* source =
-                  static_cast<int8_t*>(matrix.weight) + std::min(block + lane + stream, outputs.end - 1) * inputs + at;
-              Ints weights{};
-              prefetch_ahead(source, 2 * STREAMS * inputs);
-              std::memcpy(&weights, source, count);
-#pragma GCC unroll 4
-              for (int token = 0; token < TOKENS; token++) {
-                sums[stream][token] = add_products<VNNI>(
-                    sums[stream][token], load_as<Ints>(bytes + (first + token) * stride_ + at), weights);
-              }
-            }
-          };
-          if (whole < inputs) add(whole, inputs - whole);
-          for (Size at = 0; at < whole; at += 4 * WIDTH) add(at, 4 * WIDTH);
-#pragma GCC unroll 4
-          for (int stream = 0; stream < STREAMS; stream++) {
-#pragma GCC unroll 4
-            for (int token = 0; token < TOKENS; token++) totals[token][lane + stream] = sum(sums[stream][token]);
-          }
-        }
-        for (int token = 0; token < TOKENS; token++) {
-          dequantise(matrix, levels[first + token], totals[token], block, outputs.end - block,
-                     output + (first + token) * matrix.outputs);
-        }
-      });
+      levels[token] = quantise(input + token * matrix.inputs, matrix.inputs, bytes + token * stride_);
+    const Range own = thread.share(matrix.outputs, WIDTH);
+    with_quads([&](auto product) {
+      by_outputs<decltype(product)>(matrix, static_cast<int8_t*>(matrix.weight), bytes, stride_, nullptr, output, own);
+    });
+    for (Size token = 0; token < rows_; token++, output += matrix.outputs) {
+      for (Size at = own.begin, count; (count = own.end - at) > 0; at += WIDTH)
+        store(output + at, dequantised(matrix, levels[token], load(output + at, count), at), count);
     }
   }
 };
 
 inline void few_rows_linear(const LinearArguments& call, Size threads) {
   const FewRowsLinear linear(call.rows, call.matrix.is_transposed ? call.matrix.outputs : call.matrix.inputs, threads);
-  in_parallel(threads, [&](Thread thread) { linear.run(call.matrix, call.input, call.output, thread); });
+  in_parallel(threads, [&](Thread thread) {
+    linear.run(call.matrix, static_cast<float*>(call.input), static_cast<float*>(call.output), thread);
+  });
 }

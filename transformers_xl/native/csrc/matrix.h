@@ -14,7 +14,7 @@ struct Matrix {
 
 struct LinearArguments {
   Matrix matrix;
-  const float* input;  // [rows, inputs]
-  float* output;       // [rows, outputs]
+  void *input, *output;             // [rows, inputs] and [rows, outputs]
+  Dtype input_dtype, output_dtype;  // Only `many_rows_linear` takes bfloat16, with float weights.
   Size rows;
 };

@@ -1,19 +1,22 @@
 // Vectors of floats and integers, as wide as the instruction set of this build allows.
 #pragma once
 
+#if defined(__x86_64__)
 #include <immintrin.h>
+#endif
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__AVX512F__)
 constexpr int WIDTH = 16;
 #elif defined(__AVX2__)
 constexpr int WIDTH = 8;
 #else
-constexpr int WIDTH = 4;
+constexpr int WIDTH = 4;  // SSE2 or NEON.
 #endif
 
 using Size = int64_t;
@@ -22,8 +25,7 @@ using Ints = int32_t __attribute__((vector_size(WIDTH * 4)));
 using Unsigneds = uint32_t __attribute__((vector_size(WIDTH * 4)));
 
 // The element types that Python may pass. `DTYPES` in library.py has the same numbers.
-enum Dtype : Size { FLOAT32, FLOAT16, BFLOAT16, INT8 };
-using Half = _Float16;
+enum Dtype : Size { FLOAT32, BFLOAT16, INT8 };
 struct BFloat16 {
   uint16_t bits;
 };
@@ -51,76 +53,122 @@ inline void prefetch_ahead(const void* address, Size bytes = PREFETCH_BYTES) {
 
 inline Floats splat(float value) { return value - Floats{}; }
 
-inline Ints lane_numbers() {
-  Ints lanes;
-  for (int lane = 0; lane < WIDTH; lane++) lanes[lane] = lane;
-  return lanes;
+using Lanes = std::make_integer_sequence<int, WIDTH>;
+
+template <int... LANES>
+inline Ints as_vector(std::integer_sequence<int, LANES...>) {
+  return Ints{LANES...};
 }
 
-// WIDTH elements of any type, as floats.
+inline Ints lane_numbers() { return as_vector(Lanes{}); }
+
+// WIDTH numbers of 8 or 16 bits, one in each lane. GCC's own conversion of vectors is slow on x86.
+template <class Narrow>
+inline Ints widen(const Narrow* source) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Narrow) == 1) return Ints(_mm512_maskz_cvtepu8_epi32(0xFFFF, load_as<__m128i>(source)));
+  return Ints(_mm512_maskz_cvtepu16_epi32(0xFFFF, load_as<__m256i>(source)));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Narrow) == 1) return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(source))));
+  return Ints(_mm256_cvtepu16_epi32(load_as<__m128i>(source)));
+#else
+  typedef Narrow Vector __attribute__((vector_size(WIDTH * sizeof(Narrow))));
+  return __builtin_convertvector(load_as<Vector>(source), Ints);
+#endif
+}
+
+// The inverse of `widen`, for numbers that fit.
+template <class Narrow>
+inline void narrow(Narrow* target, Ints numbers) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Narrow) == 1) return store(target, _mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(numbers)));
+  store(target, _mm512_maskz_cvtepi32_epi16(0xFFFF, __m512i(numbers)));
+#elif defined(__AVX2__)
+  const __m256i all = __m256i(numbers);
+  const __m128i shorts = _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  sizeof(Narrow) == 1 ? store(target, _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts))) : store(target, shorts);
+#else
+  typedef Narrow Vector __attribute__((vector_size(WIDTH * sizeof(Narrow))));
+  store(target, __builtin_convertvector(numbers, Vector));
+#endif
+}
+
+// WIDTH elements of either type, as floats. Bytes are not converted: four of them fill each lane.
 inline Floats load(const float* source) { return load_as<Floats>(source); }
+inline Floats load(const BFloat16* source) { return Floats(widen(&source->bits) << 16); }
+inline Floats load(const int8_t* source) { return load_as<Floats>(source); }
 
-inline Floats load(const Half* source) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xFFFF, load_as<__m256i>(source));
-#elif defined(__AVX2__)
-  return _mm256_cvtph_ps(load_as<__m128i>(source));
-#else
-  return Floats{float(source[0]), float(source[1]), float(source[2]), float(source[3])};
-#endif
-}
-
-inline Floats load(const BFloat16* source) {
-#if defined(__AVX512F__)
-  return Floats(Ints(_mm512_maskz_cvtepu16_epi32(0xFFFF, load_as<__m256i>(source))) << 16);
-#elif defined(__AVX2__)
-  return Floats(Ints(_mm256_cvtepu16_epi32(load_as<__m128i>(source))) << 16);
-#else
-  return Floats(Unsigneds{source[0].bits, source[1].bits, source[2].bits, source[3].bits} << 16);
-#endif
+inline void store(BFloat16* target, Floats vector) {
+  const Unsigneds bits = Unsigneds(vector), rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // Ties go to even.
+  narrow(&target->bits, vector == vector ? Ints(rounded) : Ints{} + 0x7FC0);
 }
 
 // The first `count` elements, followed by zeros. It reads nothing past them.
 template <class Element>
 inline Floats load(const Element* source, Size count) {
-  if (count >= WIDTH) return load(source);
-  Element part[WIDTH] = {};
+  constexpr Size FULL = sizeof(Element) == 1 ? 4 * WIDTH : WIDTH;
+  if (count >= FULL) return load(source);
+  Element part[FULL] = {};
+  if (count <= 0) return Floats{};
+#if defined(__AVX512F__)
+  const __m512i bytes = _mm512_maskz_loadu_epi8((1ull << count * sizeof(Element)) - 1, source);
+  std::memcpy(part, &bytes, sizeof part);
+#else
   std::memcpy(part, source, count * sizeof(Element));
+#endif
   return load(part);
 }
 
-inline void store(float* target, Floats vector, Size count) {
+template <class Element>
+inline void store(Element* target, Floats vector, Size count) {
   if (count >= WIDTH) return store(target, vector);
-  std::memcpy(target, &vector, count * sizeof(float));
+  Element part[WIDTH];
+  store(part, vector);
+  std::memcpy(target, part, count * sizeof(Element));
 }
 
-inline void assign(float& target, float value) { target = value; }
-inline void assign(Half& target, float value) { target = Half(value); }
-inline void assign(BFloat16& target, float value) {
-  const uint32_t bits = load_as<uint32_t>(&value);
-  target.bits = std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
-}
-
-// Calls `function` with `data` as a pointer to its real type.
+// Calls `function` with `data` as a pointer to its float type.
 template <class Function>
 inline void with_type(void* data, Dtype dtype, Function function) {
-  if (dtype == FLOAT32) return function(static_cast<float*>(data));
-  if (dtype == FLOAT16) return function(static_cast<Half*>(data));
-  function(static_cast<BFloat16*>(data));
+  dtype == FLOAT32 ? function(static_cast<float*>(data)) : function(static_cast<BFloat16*>(data));
+}
+
+// Lane i of the result is lane SOURCE(i) of `first` followed by `second`.
+template <int (*SOURCE)(int), class Vector, int... LANES>
+inline Vector shuffle(Vector first, Vector second, std::integer_sequence<int, LANES...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(first, second, SOURCE(LANES)...);
+#else
+  return __builtin_shuffle(first, second, Ints{SOURCE(LANES)...});
+#endif
+}
+
+template <int STEP>
+constexpr int partner(int lane) {
+  return lane ^ STEP;
+}
+
+// Takes lanes from two vectors in turn, from their lower (0) or upper (1) halves.
+template <int HALF>
+constexpr int in_turn(int lane) {
+  return HALF * WIDTH / 2 + lane / 2 + lane % 2 * WIDTH;
 }
 
 // Combines all lanes in log2(WIDTH) steps.
-template <class Vector, class Combine>
+template <int STEP = WIDTH / 2, class Vector, class Combine>
 inline auto reduce(Vector vector, Combine combine) {
-#pragma GCC unroll 4
-  for (int step = WIDTH / 2; step; step /= 2)
-    vector = combine(vector, __builtin_shuffle(vector, lane_numbers() ^ step));
-  return vector[0];
+  vector = combine(vector, shuffle<partner<STEP>>(vector, vector, Lanes{}));
+  if constexpr (STEP > 1) return reduce<STEP / 2>(vector, combine);
+  return +vector[0];
 }
 
+// If either is NaN, these return the second.
 inline Floats maximum(Floats first, Floats second) { return first > second ? first : second; }
 inline Floats minimum(Floats first, Floats second) { return first < second ? first : second; }
-inline float largest(Floats vector) { return reduce(vector, maximum); }
+
+inline float largest(Floats vector) {
+  return reduce(vector, [](Floats first, Floats second) { return maximum(first, second); });
+}
 
 template <class Vector>
 inline auto sum(Vector vector) {
@@ -128,15 +176,14 @@ inline auto sum(Vector vector) {
 }
 
 // Transposes a square of WIDTH vectors. Each round interleaves the upper half of the rows with the lower half.
-inline void transpose(Floats (&rows)[WIDTH]) {
-  const Ints left = (lane_numbers() >> 1) + (lane_numbers() & 1) * WIDTH, right = left + WIDTH / 2;
+__attribute__((always_inline)) inline void transpose(Floats (&rows)[WIDTH]) {
 #pragma GCC unroll 4
   for (int round = 1; round < WIDTH; round *= 2) {
     Floats mixed[WIDTH];
 #pragma GCC unroll 8
     for (int row = 0; row < WIDTH / 2; row++) {
-      mixed[2 * row] = __builtin_shuffle(rows[row], rows[row + WIDTH / 2], left);
-      mixed[2 * row + 1] = __builtin_shuffle(rows[row], rows[row + WIDTH / 2], right);
+      mixed[2 * row] = shuffle<in_turn<0>>(rows[row], rows[row + WIDTH / 2], Lanes{});
+      mixed[2 * row + 1] = shuffle<in_turn<1>>(rows[row], rows[row + WIDTH / 2], Lanes{});
     }
 #pragma GCC unroll 16
     for (int row = 0; row < WIDTH; row++) rows[row] = mixed[row];

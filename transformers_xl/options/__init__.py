@@ -1,0 +1,1 @@
+"""The jobs' options, and the presets."""

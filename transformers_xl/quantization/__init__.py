@@ -1,0 +1,1 @@
+"""int8 models: the layer, the copy that `quantize` makes, and its stored format."""

@@ -1,1 +1,0 @@
-"""Reading users' files and the benchmarks' into examples."""
