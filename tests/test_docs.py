@@ -1,7 +1,8 @@
-"""The code in the README, the docs and examples/ runs.
+"""The links in the README and the docs resolve, and their code and that in examples/ runs.
 
-It runs in a folder where the Hub names that it uses are small replicas. Every `python` block is executed, and every
-`transformers-xl` line of a `bash` block, for two steps. Full-size jobs are in `console` blocks, whose flags are parsed.
+The code runs in a folder where the Hub names that it uses are small replicas. Every `python` block is executed, and
+every `transformers-xl` line of a `bash` block, for two steps. Full-size jobs are in `console` blocks, whose flags are
+parsed.
 """
 
 import json
@@ -19,6 +20,7 @@ from transformers_xl.cli import commands
 from transformers_xl.tasks.catalogue import TASKS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CODE_BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.M | re.S)
 SHORT = ["--max-steps", "2", "--per-device-train-batch-size", "2"]
 
 
@@ -40,17 +42,42 @@ def workplace(replicas, tmp_path, monkeypatch):
     return tmp_path
 
 
+def prose(page):
+    return CODE_BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def links(page):
+    """The file and the anchor of each link within the project."""
+    for target in re.findall(r"\]\(([^):]+)\)", prose(page)):
+        name, _, anchor = target.partition("#")
+        yield (page.parent / name).resolve() if name else page, anchor
+
+
+def anchors(page):
+    """Its headings, as GitHub spells them in a link."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_resolves():
+    broken = [
+        f"{page.name} links to {file.name}#{anchor}"
+        for page in (*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md")
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert not broken
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages(page, workplace):
-    text, names = page.read_text(), {}
-    for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", text):
-        assert (page.parent / target).exists(), target
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
+    names = {}
+    for language, code in CODE_BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
         for line in code.replace("\\\n", " ").splitlines():
-            if line.startswith("transformers-xl ") and line != "transformers-xl demo":
-                words = shlex.split(line, comments=True)[1:]
+            if line.removeprefix("$ ").startswith("transformers-xl "):
+                words = shlex.split(line.removeprefix("$ "), comments=True)[1:]
                 if language == "console":
                     assert commands._parse(words[0], words[1:])
                 else:
