@@ -162,6 +162,26 @@ def test_language_models_generate_and_score_as_the_commands_do(command, preset, 
         assert answer["text"] == run_cli(capsys, "generate", "--model", model, *options)["text"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("cls", [TRANSFO_XL, XLNET])
+def test_a_model_without_a_tokenizer_is_served_on_ids(cls, tmp_path, capsys):
+    model, folder, rows = tmp_path / "model", tmp_path / "served", [[7], [7, 14, 21], list(range(61)) * 9]
+    tiny(cls, n_layer=1).save_pretrained(model)
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text("From an earlier export.")
+    run_cli(capsys, "export", "--model", model, "--output-dir", folder, "--overwrite")
+    assert not list(folder.glob("tokenizer*"))
+    prompts = [("generate", {"prompt": prompt}) for prompt in ([7, 14, 21], "7,14, 21")]
+    *scores, first, second = served(folder, [("score", {"text": row}) for row in rows] + prompts)
+    for answer, expected in zip(scores, xl.score(cls.from_pretrained(model), None, rows), strict=True):
+        assert answer == roughly({name: getattr(expected, name) for name in answer})
+    options = "--prompt", "7 14 21", "--temperature", 0, "--max-new-tokens", 20
+    expected = run_cli(capsys, "generate", "--model", model, *options)["text"]
+    assert first == second and first["text"] == expected == " ".join(map(str, [7, 14, 21, *first["ids"]]))
+    with pytest.raises(ValueError, match="knows only 0 to 60"):
+        runpy.run_path(str(folder / "predictor.py"))["Predictor"](folder).generate([7, 61])
+
+
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     model = tmp_path_factory.mktemp("classifier")

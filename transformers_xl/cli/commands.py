@@ -91,7 +91,7 @@ COMMANDS = {
     "generate": Command(
         "continue a prompt",
         ("inference.jobs:generate_text",),
-        ('--model model --prompt "The mill" --max-new-tokens 200 --stream',),
+        ('--model model --prompt "The mill" --max-new-tokens 200 --stream', '--model on-ids --prompt "7 14 21"'),
     ),
     "fill": Command(
         "fill several blanks jointly with XLNet",

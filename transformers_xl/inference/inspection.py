@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from transformers import AutoModel
 
-from ..loading.models import load_tokenizer, load_trained
+from ..loading.models import load_trained
 from ..modeling.attention.masks import ALL, Mask
 from ..modeling.attention.relative import naive_attention, score_terms
 from ..options.declaring import PathLike, Results, job
 from ..options.shared import ModelOptions
+from .ids import text_tokenizer
 
 MAX_TOKENS = 256
 MAX_LABELLED = 72
@@ -47,7 +48,7 @@ def inspect_model(options: InspectOptions) -> Results:
         from matplotlib.figure import Figure
     except ImportError:
         raise ImportError("inspect needs matplotlib. Install it, or this package's `plot` extra.") from None
-    tokenizer, loaded = load_tokenizer(options.model), load_trained(AutoModel, options.model)
+    tokenizer, loaded = text_tokenizer(options.model, "inspect"), load_trained(AutoModel, options.model)
     tgt_len, layer, head, order = options.tgt_len, options.layer, options.head, options.order
     config, is_xlnet = loaded.config, loaded.config.model_type == "xlnet"
     inputs = tokenizer(options.text, options.text_pair, return_tensors="pt").to(loaded.device)

@@ -11,12 +11,13 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase, set_seed
 from transformers.generation.streamers import BaseStreamer
 
 from ..files.display import printable
-from ..loading.models import load_tokenizer, load_trained
+from ..loading.models import load_trained
 from ..loading.precision import with_bf16
 from ..modeling.heads.generation import continuation
 from ..options.declaring import PathLike, Results, job
 from ..options.shared import BatchSize, EncodingOptions, ModelOptions, PrecisionOptions
 from ..tables.files import File
+from .ids import BareIds, text_tokenizer, tokenizer_or_ids
 from .infilling import MAX_BEAMS, fill_blanks
 from .scoring import check_context, score
 
@@ -27,7 +28,7 @@ Beams = Annotated[int, "The width of the beam search."]
 
 @dataclass
 class GenerateOptions(ModelOptions, PrecisionOptions):
-    prompt: Annotated[str, "The text to continue."]
+    prompt: Annotated[str, "The text to continue. A model without a tokenizer takes ids: 7 14 21."]
     _: KW_ONLY
     max_new_tokens: Annotated[int, "How many tokens to add."] = 100
     do_sample: Annotated[bool | None, "Draw each token. This is the default unless there are beams."] = None
@@ -48,10 +49,12 @@ def generate_text(options: GenerateOptions) -> Results:
     """Continue a prompt. It samples unless there are beams or the temperature is 0."""
     if options.num_beams > MAX_BEAMS:
         raise ValueError(f"--num-beams is {options.num_beams:,}, and the limit is {MAX_BEAMS:,}.")
-    tokenizer, prompt = load_tokenizer(options.model), options.prompt
+    tokenizer, prompt = tokenizer_or_ids(options.model), options.prompt
     warm_up_ids, prompt_ids = tokenizer([options.warm_up, prompt], add_special_tokens=False, verbose=False)["input_ids"]
     if not prompt_ids:
         raise ValueError("The prompt is empty. The model needs at least one token to go on from.")
+    if isinstance(tokenizer, BareIds):  # They may have come with commas or brackets.
+        prompt = tokenizer.decode(prompt_ids)
     loaded = load_trained(AutoModelForCausalLM, options.model, int8=options.int8)
     check_context(loaded, len(warm_up_ids + prompt_ids))
     samples = (options.num_beams == 1 if options.do_sample is None else options.do_sample) and options.temperature != 0
@@ -109,14 +112,15 @@ class FillOptions(ModelOptions, PrecisionOptions):
 @with_bf16
 def fill_text(options: FillOptions) -> Results:
     """Fill the blanks of a text jointly with XLNet."""
+    tokenizer = text_tokenizer(options.model, "fill")
     loaded = load_trained(AutoModelForCausalLM, options.model, int8=options.int8)
-    fillings = fill_blanks(loaded, load_tokenizer(options.model), options.text, options.top_k, options.num_beams)
+    fillings = fill_blanks(loaded, tokenizer, options.text, options.top_k, options.num_beams)
     return {"fillings": [asdict(filling) for filling in fillings]}
 
 
 @dataclass(kw_only=True)
 class ScoreOptions(ModelOptions, EncodingOptions, PrecisionOptions):
-    text: Annotated[list[str] | None, "The texts to score."] = None
+    text: Annotated[list[str] | None, "The texts to score, or ids for a model without a tokenizer."] = None
     file: Annotated[PathLike | None, "A file with one text on each line, in place of them."] = None
     batch_size: BatchSize = 16
     bidirectional: Annotated[bool, "With XLNet, score each token given all the others, and list these scores."] = False
@@ -134,7 +138,7 @@ def score_texts(options: ScoreOptions) -> Results:
     if not texts:
         raise ValueError(f"{options.file} is empty: it holds no text.")
     loaded = load_trained(AutoModelForCausalLM, options.model, int8=options.int8)
-    scores = score(loaded, load_tokenizer(options.model), texts, options.batch_size, options.bidirectional)
+    scores = score(loaded, tokenizer_or_ids(options.model), texts, options.batch_size, options.bidirectional)
     rows = [
         {
             "text": line,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, XLNetConfig
+from transformers import PreTrainedModel, XLNetConfig
 
 from ..modeling.checks import IGNORE_INDEX, HostCopy
 from ..modeling.fast.fast_modules import with_fast_ops
@@ -18,6 +18,7 @@ from ..modeling.heads.losses import precise
 from ..modeling.long_rows import evaluation_lengths
 from ..tokenization.unknown_tokens import UnknownTokens
 from .batching import chunks, token_batches
+from .ids import BareIds
 from .infilling import MAX_TOKENS
 
 SEGMENT_LEN = 512
@@ -65,21 +66,22 @@ def left_to_right_inputs(model_type: str, window: Tensor, real: Tensor | None = 
 @torch.no_grad()
 def score(
     model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    texts: str | Sequence[str],
+    tokenizer: Any,
+    texts: str | Sequence[str] | Sequence[Sequence[int]],
     batch_size: int = 16,
     bidirectional: bool = False,
 ) -> list[TextScore]:
     """Score each text from left to right. A text of any length is read in segments, as `evaluate` reads it.
 
     Every token is scored. Transformer-XL reads a line end first, since it predicts from the previous position; one
-    whose vocabulary has none (enwik8, text8) reads a space.
+    whose vocabulary has none (enwik8, text8) reads a space. One without a tokenizer reads the first id, and
+    scores the others.
 
     Args:
         model: Either model with its language-model head. Time is linear in a text's length, unless `config.mem_len`
             is None, as in the Hub's XLNet: each token then sees all before it, and a text may have 65,536 tokens.
-        tokenizer: Its tokenizer.
-        texts: One text, or several.
+        tokenizer: Its tokenizer, or None for token ids.
+        texts: One text, or several. Without a tokenizer, each is a list of ids, or a text such as `7 14 21`.
         batch_size: How many texts to read at a time. Texts of more than 512 tokens go fewer at a time.
         bidirectional: Give each token's log-probability given all the other tokens of its text, whose sum is the
             pseudo-log-likelihood. It needs XLNet, which reads a text of up to 4,096 tokens once for each token.
@@ -88,8 +90,9 @@ def score(
         raise ValueError(f"Scoring needs a language-model head, which {type(model).__name__} lacks.")
     if bidirectional and model.config.attn_type != "bi":
         raise ValueError('Bidirectional scores need an XLNet with attn_type "bi". This model reads from left to right.')
-    texts = [texts] if isinstance(texts, str) else list(texts)
-    encoded = (tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"] for chunk in chunks(texts, len))
+    tokenizer = BareIds(model.config.vocab_size) if tokenizer is None else tokenizer
+    listed: list[Any] = [texts] if isinstance(texts, str) else list(texts)
+    encoded = (tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"] for chunk in chunks(listed, len))
     rows = list(chain.from_iterable(encoded))
     lengths = list(map(len, rows))
     if bidirectional and max(lengths, default=0) > MAX_TOKENS:
@@ -98,22 +101,23 @@ def score(
         )
     check_context(model, max(lengths, default=0))
     unknown = UnknownTokens.of(tokenizer)
-    counts = list(map(unknown.count_in, texts, rows))
+    counts = list(map(unknown.count_in, listed, rows))
     unknown.check(sum(counts) / max(1, sum(lengths)), "these texts")
     if max(map(max, filter(None, rows)), default=0) >= model.config.vocab_size:
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, but the model only {model.config.vocab_size}.")
     start = start_token(model, tokenizer)
+    rows = [(row or [0]) if start is None else [start, *row] for row in rows]  # The first token is not scored.
     scores: dict[int, TextScore] = {}
     was_training = model.training
     try:
         model.eval()
         for chosen in token_batches(lengths, batch_size):
-            windows = pad_sequence([torch.tensor([start, *rows[index]]) for index in chosen], True, -1).to(model.device)
+            windows = pad_sequence([torch.tensor(rows[index]) for index in chosen], True, -1).to(model.device)
             log_probs = (
                 _given_all_others(model, windows[:, 1:], batch_size) if bidirectional else _log_probs(model, windows)
             )
             for index, row in zip(chosen, log_probs.tolist(), strict=True):
-                row = row[: lengths[index]]
+                row = row[: len(rows[index]) - 1]
                 share = counts[index] / max(1, len(row))
                 scores[index] = TextScore(math.nan if unknown.are_too_many(share) else sum(row), len(row), row, share)
     finally:
@@ -134,9 +138,12 @@ def check_context(model: PreTrainedModel, tokens: int) -> None:
         )
 
 
-def start_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
+def start_token(model: PreTrainedModel, tokenizer: Any) -> int | None:
+    """What the model reads before a text. Among bare ids, none is known to mean that."""
     if _is_xlnet(model):
         return 0  # Never read.
+    if isinstance(tokenizer, BareIds):
+        return None
     line_end = tokenizer.encode_lines([""])[0] if hasattr(tokenizer, "encode_lines") else []
     return int((line_end or tokenizer(" ", add_special_tokens=False)["input_ids"] or [0])[-1])
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from transformers import AutoModelForCausalLM
 
+from ..inference.ids import tokenizer_of
 from ..loading.models import FAMILIES, family_of, load_config, load_trained, with_overrides
 from ..loading.precision import with_bf16
 from ..options.declaring import Results, job
@@ -12,7 +13,7 @@ from ..options.shared import ModelOptions, PrecisionOptions, Split
 from ..quantization.int8_format import is_int8
 from ..tables.reading import refuse_unread_options
 from .corpus import Corpus
-from .job_data import CorpusFiles, NextTokenOptions, fit_to_model, tokenizer_of
+from .job_data import CorpusFiles, NextTokenOptions, fit_to_model
 from .perplexity import DynamicEvaluation, stream_loss
 from .streams import NextTokenObjective, Streams, trained_tgt_len
 

@@ -2,18 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from transformers import PreTrainedConfig
-from transformers.utils.hub import has_file
 
-from ..loading.models import load_tokenizer
-from ..options.declaring import PathLike
 from ..options.shared import DatasetOptions
 from .corpus import Corpus
 from .sources import Paths, Source
 
-TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.pkl", "vocab.bin", "spiece.model")
 MAX_VOCABULARY = 2**22
 """Five times One Billion Word's. Greater ids are more likely hashes or keys than places in a vocabulary."""
 CorpusFiles = Annotated[Paths | None, "Text, folders, tables of text or token ids, or .npy files of token ids."]
@@ -40,31 +36,14 @@ class NextTokenOptions(CorpusOptions):
     )
 
 
-def tokenizer_of(model: PathLike) -> Any:
-    """A model that was trained on token ids has none."""
-    return load_tokenizer(model) if any(has_file(str(model), name) for name in TOKENIZER_FILES) else None
-
-
-@dataclass(frozen=True)
-class BareIds:
-    """What a config needs to know of a vocabulary that has no tokenizer."""
-
-    size: int
-    bos_token_id = eos_token_id = pad_token_id = None
-
-    @classmethod
-    def of(cls, corpora: list[Corpus], size: int | None) -> "BareIds":
-        if size is not None:
-            return cls(size)
-        corpus = max(corpora, key=lambda corpus: corpus.id_range[1])
-        if corpus.id_range[1] >= MAX_VOCABULARY:
-            raise ValueError(
-                f"{corpus.name} holds the id {corpus.id_range[1]}. Number the tokens from 0, or pass --vocab-size."
-            )
-        return cls(corpus.id_range[1] + 1)
-
-    def __len__(self) -> int:
-        return self.size
+def ids_needed(corpora: list[Corpus]) -> int:
+    """The size of a vocabulary that reaches to the largest id."""
+    corpus = max(corpora, key=lambda corpus: corpus.id_range[1])
+    if corpus.id_range[1] >= MAX_VOCABULARY:
+        raise ValueError(
+            f"{corpus.name} holds the id {corpus.id_range[1]}. Number the tokens from 0, or pass --vocab-size."
+        )
+    return corpus.id_range[1] + 1
 
 
 def fit_to_model(corpus: Corpus, config: PreTrainedConfig) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import datasets
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
+from ..inference.ids import BareIds, tokenizer_of
 from ..loading.models import check_vocabulary, family_of, load_config, load_for_training, preset_config
 from ..options.declaring import PathLike, Results
 from ..options.presets import VARIED_STREAMS, Preset, preset_named
@@ -17,14 +18,13 @@ from ..training.run import Run, training_job
 from ..training.supported import check_metric
 from .corpus import Corpus
 from .job_data import (
-    BareIds,
     CorpusFiles,
     CorpusOptions,
     NextTokenOptions,
     fit_to_model,
+    ids_needed,
     require_documents,
     rows_of,
-    tokenizer_of,
 )
 from .memory_trainer import MemoryTrainer
 from .optimizers import Muon, equip
@@ -237,7 +237,7 @@ def _trainer(
         if model_name:
             return load_config(model_name, overrides)
         size = overrides.get("vocab_size", options.vocab_size)
-        return preset_config(recipe, tokenizer or BareIds.of(corpora, size), overrides)
+        return preset_config(recipe, tokenizer or BareIds(ids_needed(corpora) if size is None else size), overrides)
 
     config, grows = run.config(make_config, overrides), bool(run.options.get("add_words"))
     if tokenizer is not None and not grows:

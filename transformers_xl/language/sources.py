@@ -14,13 +14,14 @@ from typing import Self, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
+from ..inference.ids import as_ids
 from ..options.declaring import PathLike
 from ..options.shared import FileOptions
 from ..tables.files import KINDS, File, NotText
 from ..tables.grids import is_table
 from ..tables.reading import Row, Rows, load_dataset, read_table
 from ..tables.report import ReadReport
-from .id_rows import USUAL_COLUMN, as_ids, load_array, spells_ids
+from .id_rows import USUAL_COLUMN, load_array, spells_ids
 
 MAX_PIECE = 2**16
 """A longer line, such as all of text8, is read in pieces."""

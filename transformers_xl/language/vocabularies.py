@@ -4,12 +4,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from ..inference.ids import tokenizer_of
 from ..loading.models import load_tokenizer
 from ..options.declaring import PathLike
 from ..tokenization.tokenization_transfo_xl import UNITS, TransfoXLTokenizer
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .encoding import line_options
-from .job_data import tokenizer_of
 from .sources import Source
 
 PIECES = "pieces"

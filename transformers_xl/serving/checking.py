@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..inference.ids import BareIds
 from ..inference.scoring import score
 from ..tasks.runner import TaskRunner
 
@@ -39,6 +40,8 @@ def largest_difference(comparisons: Comparisons) -> float:
 
 def sample_text(tokenizer: Any, tokens: int) -> str:
     """Random words of the vocabulary. Whole words are preferred, which `tokenizer.json` splits as the class does."""
+    if isinstance(tokenizer, BareIds):
+        return tokenizer.decode(random.Random(tokens).choices(range(len(tokenizer)), k=tokens))
     special = set(tokenizer.all_special_ids)
     words = {id_: tokenizer.decode([id_]) for id_ in range(min(len(tokenizer), 2000)) if id_ not in special}
     plain = [id_ for id_, word in words.items() if word.isalpha() and "\ufffd" not in word]
@@ -86,7 +89,7 @@ def language_comparisons(model: Any, tokenizer: Any, predictor: Any) -> Comparis
     text = sample_text(tokenizer, 2 * predictor.settings["segment_len"] + SHORT)
     yield score(model, tokenizer, text)[0].token_log_probs, predictor.score(text)["token_log_probs"]
 
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    ids = tokenizer([text], add_special_tokens=False, verbose=False)["input_ids"][0]
     mems = outputs = None
     prompt_len = min((predictor.settings["prompt_segment_len"] or 0) + SHORT, len(ids) - 2)
     for new in (ids[:prompt_len], [ids[prompt_len]], [ids[prompt_len + 1]]):

@@ -14,8 +14,9 @@ from ..files.model_files import WEIGHTS
 from ..files.saving import commit, files_in, locked, naming_failure, staging_in
 from ..hub.cards import CARD, FAMILIES
 from ..inference.exporting import trace, write_onnx
+from ..inference.ids import BareIds, tokenizer_or_ids
 from ..inference.scoring import SEGMENT_LEN, start_token
-from ..loading.models import check_vocabulary, load_config, load_tokenizer, load_trained
+from ..loading.models import check_vocabulary, load_config, load_trained
 from ..modeling.long_rows import evaluation_lengths
 from ..options.declaring import PathLike, Results, job
 from ..options.shared import ModelOptions
@@ -77,7 +78,7 @@ def export_model(options: ExportOptions) -> Results:
         predictor = runpy.run_path(str(draft / CODE_FILE))["Predictor"](draft)
         difference, files = largest_difference(plan.compare(predictor)), files_in(draft)
         del predictor  # Windows cannot move a file that a session has mapped.
-        commit(folder, stale=[LARGE_WEIGHTS])
+        commit(folder, stale=WRITTEN)
     return {"output_dir": str(folder), "files": files, "inputs": plan.inputs, "largest_difference": difference}
 
 
@@ -98,11 +99,11 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
 
 
 def _language_plan(options: ExportOptions, config: Any) -> Plan:
-    from .predictors import LanguagePredictor  # It imports onnxruntime.
+    from .predictors import IdPredictor, LanguagePredictor  # It imports onnxruntime.
 
     options.refuse("on a language model", "task", "max_length", "doc_stride", "long_documents")
     model = load_trained(AutoModelForCausalLM, options.model, config).cpu().float()
-    tokenizer = load_tokenizer(options.model)
+    tokenizer = tokenizer_or_ids(options.model)
     inputs, is_xlnet = ["input_ids", "attention_mask"], config.model_type == "xlnet"
     if is_xlnet:  # Only its query stream predicts. The two settings are for pretraining.
         inputs += ["perm_mask", "target_positions"]
@@ -121,7 +122,10 @@ def _language_plan(options: ExportOptions, config: Any) -> Plan:
     }
     # Any other text than the model's own may be unknown to its vocabulary.
     calls = ['generate("the mill")', 'score(predictor.generate("the mill")["continuation"])']
-    code, compare = predictor_source(LanguagePredictor), partial(language_comparisons, model, tokenizer)
+    if takes_ids := isinstance(tokenizer, BareIds):
+        settings["vocab_size"], calls = len(tokenizer), ["generate([0, 1])", "score([0, 1, 0])"]
+    code = predictor_source(IdPredictor if takes_ids else LanguagePredictor)
+    compare = partial(language_comparisons, model, tokenizer)
     return Plan(model, tokenizer, inputs, mem_len or -1, settings, code, calls, compare)
 
 
@@ -155,9 +159,10 @@ def _write(plan: Plan, folder: Path) -> None:
         plan.settings["mems_shape"] = [config.n_layer, max(plan.mem_len, 1), 1, config.d_model]
     config.serving = {"inputs": plan.inputs, **plan.settings}
     config.to_json_file(folder / "config.json")
-    # The file remembers the tokenizer's last call, but the predictor cuts texts itself.
-    plan.tokenizer.backend_tokenizer.no_truncation()
-    plan.tokenizer.backend_tokenizer.no_padding()
-    plan.tokenizer.save_pretrained(folder)
+    if not isinstance(plan.tokenizer, BareIds):
+        # The file remembers the tokenizer's last call, but the predictor cuts texts itself.
+        plan.tokenizer.backend_tokenizer.no_truncation()
+        plan.tokenizer.backend_tokenizer.no_padding()
+        plan.tokenizer.save_pretrained(folder)
     (folder / CODE_FILE).write_text(plan.code, encoding="utf-8")
     (folder / CARD).write_text(readme(FAMILIES[config.model_type][0], plan.code, plan.calls), encoding="utf-8")

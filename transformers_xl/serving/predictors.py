@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 import tokenizers
 
+from ..inference.ids import BareIds
 from ..tasks.kinds.formats import Feature, for_users
 from ..tokenization.unknown_tokens import UnknownTokens
 from ..tokenization.word_rules import join_words
@@ -18,12 +19,15 @@ Arrays = dict[str, Any]
 
 class ExportedModel:
     def __init__(self, folder: str | Path) -> None:
-        if not tokenizers.__version__.startswith("0."):
-            raise ImportError('Run: pip install "tokenizers<1". Version 1 gives no offsets, and has another API.')
         self.settings = json.loads(Path(folder, "config.json").read_bytes())["serving"]
-        self.tokenizer = tokenizers.Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+        self.tokenizer = self.load_tokenizer(str(Path(folder, "tokenizer.json")))
         self.unknown = UnknownTokens(*self.settings["unknown"])
         self.graph = self.load(str(Path(folder, "model.onnx")))
+
+    def load_tokenizer(self, path: str) -> Any:
+        if not tokenizers.__version__.startswith("0."):
+            raise ImportError('Run: pip install "tokenizers<1". Version 1 gives no offsets, and has another API.')
+        return tokenizers.Tokenizer.from_file(path)
 
     def load(self, path: str) -> Callable[[Arrays], Arrays]:
         """A function from the graph's inputs to its outputs. Override this for another runtime, or a GPU."""
@@ -83,7 +87,7 @@ class LanguagePredictor(ExportedModel):
         self, prompt: str, max_new_tokens: int = 20, temperature: float = 0.0, top_k: int = 40
     ) -> dict[str, Any]:
         """Continue a prompt. A temperature of 0 takes the likeliest token, and any other draws among the `top_k`."""
-        ids, outputs = self.tokenizer.encode(prompt, add_special_tokens=False).ids, None
+        ids, outputs = self.encode(prompt), None
         if not ids:
             raise ValueError("The prompt is empty.")
         prompt_len = len(ids)
@@ -95,6 +99,9 @@ class LanguagePredictor(ExportedModel):
             ids.append(int(best[np.argmax(logits[best] + temperature * noise)]))
         before, whole = self.decode(ids[:prompt_len]), self.decode(ids)
         return {"text": prompt + whole[len(before) :], "continuation": whole[len(before) :], "ids": ids[prompt_len:]}
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: list[int]) -> str:
         if self.settings["joins_words"]:
@@ -114,11 +121,13 @@ class LanguagePredictor(ExportedModel):
 
     def score(self, text: str) -> dict[str, Any]:
         """The log-probability of a text of any length, read from left to right."""
-        ids = np.array(self.tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
+        ids = np.array(self.encode(text), np.int64)
         self.unknown.check(unknown := self.unknown.share_in(text, ids.tolist()), "this text")
         start_token, step = self.settings["start_token"], self.settings["segment_len"]
         # Transformer-XL predicts a token from the position before it. XLNet predicts it in place, without seeing it.
-        read = ids if start_token is None else np.insert(ids, 0, start_token)[:-1]
+        read = ids = ids if start_token is None else np.insert(ids, 0, start_token)
+        if "perm_mask" not in self.settings["inputs"]:
+            read, ids = ids[:-1], ids[1:]
         outputs, log_probs = None, []
         for start in range(0, len(ids), step):
             segment = read[start : start + step]
@@ -128,3 +137,16 @@ class LanguagePredictor(ExportedModel):
             logits = outputs["logits"] - outputs["logits"].max(axis=1, keepdims=True)
             log_probs += (logits[places, ids[start : start + step]] - np.log(np.exp(logits).sum(axis=1))).tolist()
         return {"log_prob": sum(log_probs), "tokens": len(ids), "token_log_probs": log_probs, "unknown": unknown}
+
+
+class IdPredictor(LanguagePredictor):
+    """For a model without a tokenizer. A prompt or a text is a list of ids, or a string such as `7 14 21`."""
+
+    def load_tokenizer(self, path: str) -> Any:
+        return BareIds(self.settings["vocab_size"])
+
+    def encode(self, text: Any) -> list[int]:
+        return list(self.tokenizer.encode(text))
+
+    def generate(self, prompt: Any, *settings: Any, **named: Any) -> dict[str, Any]:
+        return super().generate(self.decode(self.encode(prompt)), *settings, **named)
