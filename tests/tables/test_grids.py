@@ -105,6 +105,7 @@ def test_the_encoding_is_named_and_never_guessed(encoding, tmp_path):
         ("a.csv", {"dialect": "excel"}, "must be one of"),
         ("a.csv", {"header": False}, "by number"),
         ("a.parquet", {"encoding": "cp1252"}, "no effect"),
+        ("a.xlsm", {"dialect": "tab"}, "no effect"),
         ("a.jsonl", {"dialect": "tab"}, "no effect"),
     ],
 )

@@ -4,8 +4,8 @@ import codecs
 import json
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from io import BufferedReader, StringIO, TextIOWrapper
@@ -76,7 +76,7 @@ class File:
         """The first lines, with their ends. All guesses about the layout are made from these."""
         with self.open(newline="") as text:
             start = text.read(HEAD_CHARACTERS)
-        lines = [line.removeprefix("\ufeff") for line in StringIO(start, newline="")]
+        lines = list(_without_marks(StringIO(start, newline="")))
         return lines if len(start) < HEAD_CHARACTERS else lines[:-1] or lines
 
     @cached_property
@@ -84,11 +84,12 @@ class File:
         """The content, if it is a single JSON object, on one line or on many."""
         if self.kind != "json" or "".join(self.head).lstrip()[:1] != "{":
             return None
-        first, *others = islice(filter(str.strip, self.lines()), 2)
-        with suppress(json.JSONDecodeError):
+        first, *second = islice(filter(str.strip, self.lines()), 2)
+        try:
             found: dict[str, Any] = json.loads(first)
-            return None if others else found
-        return dict(self.json()) if others and not others[0].startswith("{") else None
+        except json.JSONDecodeError:  # The object goes on in the next line, unless that begins another.
+            return dict(self.json()) if second and not second[0].startswith("{") else None
+        return None if second else found
 
     def json(self) -> Any:
         return self.parsed("".join(self.lines()))
@@ -103,9 +104,9 @@ class File:
             ) from None
 
     def lines(self, newline: str | None = None) -> Iterator[str]:
-        """Each with its end. Where two files were joined, the second's byte-order mark is dropped."""
+        """Each with its end."""
         with self.open(newline) as text:
-            yield from (line.removeprefix("\ufeff") for line in text)
+            yield from _without_marks(text)
 
     def filled_lines(self) -> Iterator[str]:
         """The lines that are not blank, without their ends."""
@@ -128,8 +129,12 @@ class File:
             start = (stream := BufferedReader(stream)).peek()
             marked = json.detect_encoding(start[:3])  # With so few bytes, it goes by the byte-order mark alone.
             encoding = named if marked == "utf-8" or named.startswith("utf-32") else marked
-            if errors == "strict" and 4 * start.decode(encoding, "ignore").count("\0") > len(start):
-                raise NotText(f"{self} is full of NULs, so it is no text. If it is UTF-16, pass --encoding utf-16-le.")
+            sample = start.decode(encoding, "replace")
+            if errors == "strict" and sample.count("\0") > len(sample) / 4:
+                raise NotText(
+                    f"{self} is full of NULs, so it is no text. If it is UTF-16 or UTF-32, name its encoding, as in "
+                    "--encoding utf-16-le."
+                )
             try:
                 yield TextIOWrapper(stream, encoding, errors, newline)
             except UnicodeError as error:
@@ -160,3 +165,8 @@ class File:
             if getattr(error, "filename", None):  # It could not be opened, and the message says so.
                 raise
             raise ValueError(f"{self} is truncated or corrupt, or cannot be unpacked: {error}") from None
+
+
+def _without_marks(lines: Iterable[str]) -> Iterator[str]:
+    """Joined files have a byte-order mark where each began. Windows' `copy` also puts Ctrl-Z after the last."""
+    return (line.removeprefix("\ufeff") for line in lines if line != "\x1a")

@@ -4,19 +4,20 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from itertools import islice
 from typing import Any, NamedTuple
 
 from .columns import Columns, as_text, by_name, by_name_or_number, check_columns, name_key, number_in
 from .files import DIALECTS, File
 from .report import ReadReport
+from .workbooks import sheet_rows, visible_sheets
 
 HEADER_SEARCH_ROWS = 50
 MAX_FIELD = 2**27
 UNQUOTED = "unquoted-tab"
-_MARKDOWN = re.compile(r"\s*```\w*\s*|\|?(\s*:?-+:?\s*\|)+\s*:?-+:?\s*\|?\s*")
-"""A fence, or the rule under the header of a table."""
+_FENCE = re.compile(r"```\w*")
+_RULE = re.compile(r"[\s|]*([-=:]+[\s|,;+]+)+[-=:]+[\s|]*")
+"""The line that Markdown, or a database's printout, draws under a header."""
 
 
 class Record(NamedTuple):
@@ -48,21 +49,19 @@ def grid_records(
     has_header = bool(by_name(first.cells, columns)) if file.header is None else file.header
     report.may_have_header = file.header is None and not has_header
     check_columns(f"{file}, row {first.number}", first.cells, columns, _later_header(head, columns))
-    for position in by_name_or_number(first.cells, {**columns, **optional}).values() if has_header else ():
-        if first.cells[position] and first.cells.count(first.cells[position]) > 1:
-            raise ValueError(f"{file}, row {first.number} has the column {first.cells[position]!r} twice.")
-    names = [
-        name if has_header and first.cells.index(name) == position else f"column_{position + 1}"
-        for position, name in enumerate(first.cells)
-    ]
+    names = [f"column_{position + 1}" for position in range(len(first.cells))]
+    if has_header:
+        names = _header_names(f"{file}, row {first.number}", first.cells, {**columns, **optional})
 
     above = first if has_header else Record(first.number - 1, range(first.lines.start), [])
-    if file.kind == "workbook":
-        records, ragged = _sheet_records(file, form, above.number), True
-    else:
-        report.dialect = form = _tab_dialect(file, above, first) if form == "tab" and not file.dialect else form
-        records = _records(file, form, file.lines(newline=""), above, strict=True)
     tops, width = [record.cells for record in head if record.number <= above.number], len(names)
+    if file.kind == "workbook":  # What stands beside the table is a note.
+        sheet = islice(_sheet_records(file, form), above.number, None)
+        records: Iterable[Record] = (record._replace(cells=record.cells[:width]) for record in sheet)
+    else:
+        if form == "tab" and not file.dialect:
+            form = _tab_dialect(file, above, first)
+        report.dialect, records = form, _records(file, form, file.lines(newline=""), above, strict=True)
     for number, _, cells in records:
         place = f"{file}, row {number}"
         if width > 1 and (not _joined(cells) or _repeats_top(cells, tops, place)):
@@ -73,10 +72,18 @@ def grid_records(
                 f"Put a text that contains {DIALECTS[form]!r} in double quotes."
             )
         if 0 < len(cells) < width and report.dialect:
-            if _MARKDOWN.fullmatch(_joined(cells)):
+            if _FENCE.fullmatch(_joined(cells)):
                 raise ValueError(f"{place} is a fence of Markdown. Save only the table inside it.")
             report.note("kept", "with its last cells missing, which count as empty", place)
         yield number, dict(zip(names, cells + [""] * width, strict=False))
+
+
+def _header_names(place: str, header: list[str], wanted: Columns) -> list[str]:
+    """A column that repeats the name of an earlier one is named by its number, unless that name is wanted."""
+    for position in by_name_or_number(header, wanted).values():
+        if header[position] and header.count(header[position]) > 1:
+            raise ValueError(f"{place} has the column {header[position]!r} twice.")
+    return [name if header.index(name) == index else f"column_{index + 1}" for index, name in enumerate(header)]
 
 
 def _joined(cells: list[Any]) -> str:
@@ -85,8 +92,10 @@ def _joined(cells: list[Any]) -> str:
 
 def _repeats_top(cells: list[Any], tops: list[list[Any]], place: str) -> bool:
     """Whether a row is the header again, or a title above it, as in two files that were joined."""
-    if cells in tops or not tops or len(_joined(cells)) > 2 * len(_joined(tops[-1])):
-        return cells in tops
+    if cells in tops:
+        return True
+    if not tops or len(_joined(cells)) > 2 * len(_joined(tops[-1])):  # Most rows are too long to need a closer look.
+        return False
     own, header = ([name_key(str(cell)) for cell in row] for row in (cells, tops[-1]))
     names = {name for name in header if len(name) > 1 and not name.isdecimal()}
     if own != header and len(names.intersection(own)) > max(1, len(names) // 2):
@@ -115,31 +124,8 @@ def _records(
         raise StrayQuote(f"{file}, row {record.number + 1} has a stray quotation mark ({error}).") from None
 
 
-def _workbook(file: File) -> Any:
-    import openpyxl  # It is slow to import, and most jobs do without it.
-
-    if file.path.suffix.lower() not in (".xlsx", ".xlsm"):
-        raise ValueError(f"{file} is a spreadsheet that cannot be read. Save it as .xlsx, or as CSV (UTF-8).")
-    try:
-        return closing(openpyxl.load_workbook(file.path, read_only=True, data_only=True))
-    except Exception as error:  # The zip and XML parsers have many unrelated types.
-        raise ValueError(f"{file} is truncated or corrupt, has a password, or is no workbook: {error}") from None
-
-
-def _sheet_records(file: File, name: str, skipped: int = 0) -> Iterator[Record]:
-    """A formula has the value that was last computed. The empty rows after the last filled one are left out."""
-    from openpyxl.utils.escape import unescape
-
-    with _workbook(file) as workbook:
-        workbook[name].reset_dimensions()  # Some programs state a wrong size.
-        done = skipped
-        for number, row in enumerate(workbook[name].iter_rows(skipped + 1, values_only=True), start=skipped + 1):
-            cells = [unescape(cell or "") if isinstance(cell, str | None) else cell for cell in row]
-            if _joined(cells):
-                yield from (
-                    Record(n, range(n - 1, n), cells if n == number else []) for n in range(done + 1, number + 1)
-                )
-                done = number
+def _sheet_records(file: File, name: str) -> Iterator[Record]:
+    return (Record(index + 1, range(index, index + 1), cells) for index, cells in enumerate(sheet_rows(file, name)))
 
 
 def _first_filled(records: Iterable[Record]) -> list[Record]:
@@ -156,9 +142,7 @@ def tab_head(file: File) -> list[list[str]]:
 def _heads(file: File) -> Heads:
     """The dialect that the suffix suggests comes first."""
     if file.kind == "workbook":
-        with _workbook(file) as workbook:
-            sheets = [sheet.title for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
-        heads = {name: _first_filled(_sheet_records(file, name)) for name in sheets}
+        heads = {name: _first_filled(_sheet_records(file, name)) for name in visible_sheets(file)}
     else:
         possible = [file.dialect] if file.dialect else ["comma" if file.format == ".csv" else "tab", *DIALECTS]
         heads = {dialect: _first_filled(_records(file, dialect, file.head)) for dialect in dict.fromkeys(possible)}
@@ -169,28 +153,38 @@ def _first_row(file: File, columns: Columns, optional: Columns) -> tuple[str, li
     """The dialect or the sheet, the file's start in it, and the header or else the first row of data."""
     if not (heads := _heads(file)):
         raise ValueError(f"{file} is empty.")
-    form, first = _likeliest_header(heads, columns, optional)
     if file.kind == "workbook":
-        firsts = {name: _likeliest_header({name: head}, columns, optional)[1] for name, head in heads.items()}
-        fitting = [name for name, own in firsts.items() if len(by_name_or_number(own.cells, columns)) == len(columns)]
-        if len(fitting) > 1:
-            raise ValueError(f"{file} has such a table in the sheets {fitting}. Hide the others, or save one alone.")
-        form = (fitting or [form])[0]
+        heads = _sheet_with_the_table(file, heads, columns, optional)
+    form, first = _likeliest_header(heads, columns, optional)
     if (file.header is False or not by_name(first.cells, columns)) and all(map(number_in, columns.values())):
         form = form if file.kind == "workbook" else _evenest_dialect(file, heads)
         first = heads[form][0]
     elif file.header is False:
         raise ValueError(f"With --no-header, the columns of {file} must all be given by number.")
-    if file.kind != "workbook" and not file.dialect:
-        _refuse_other_quoting(file, DIALECTS[form], [record for record in heads[form] if record.number > first.number])
-    return "tab" if form == UNQUOTED != file.dialect else form, heads[form], first
+    if file.kind == "workbook" or file.dialect:
+        return form, heads[form], first
+    _refuse_other_forms(file, DIALECTS[form], [record for record in heads[form] if record.number > first.number])
+    return "tab" if form == UNQUOTED else form, heads[form], first  # Only the whole file shows if tabs are quoted.
 
 
-def _refuse_other_quoting(file: File, delimiter: str, rows: list[Record]) -> None:
+def _sheet_with_the_table(file: File, heads: Heads, columns: Columns, optional: Columns) -> Heads:
+    """The one sheet that has all the columns, or else the likeliest."""
+    firsts = {name: _likeliest_header({name: head}, columns, optional)[1] for name, head in heads.items()}
+    fitting = [name for name, first in firsts.items() if len(by_name_or_number(first.cells, columns)) == len(columns)]
+    if len(fitting) > 1:
+        raise ValueError(f"{file} has such a table in the sheets {fitting}. Hide the others, or save one alone.")
+    name = fitting[0] if fitting else _likeliest_header(heads, columns, optional)[0]
+    return {name: heads[name]}
+
+
+def _refuse_other_forms(file: File, delimiter: str, rows: list[Record]) -> None:
     """Read as CSV, these forms would leave their marks in the texts and labels."""
     lines = [delimiter.join(record.cells) for record in rows]
-    if delimiter == "|" and any(map(_MARKDOWN.fullmatch, lines[:1])):
-        raise ValueError(f"{file} is a table in Markdown. Save it as CSV.")
+    if lines and _RULE.fullmatch(lines[0]):
+        raise ValueError(
+            f"{file}, row {rows[0].number} is a line under the header, as in Markdown or a database's printout. "
+            "Save the table as CSV. If that row is data, name the separator with --dialect."
+        )
     enclosed = re.compile(rf"(^|[{delimiter}])'[^']*(('|\\)'[^']*)*'([{delimiter}]|$)")
     if len(lines) > 1 and len(rows[0].cells) > 1 and all(map(enclosed.search, lines)):
         raise ValueError(
@@ -227,11 +221,9 @@ def is_table(file: File, columns: Columns, optional: Columns) -> bool:
     """
     if file.kind == "json":
         return any(f'"{name_key(name)}"' in "".join(file.head).casefold() for name in columns["text"])
-    if (
-        file.kind != "text"
-        or file.header
-        or (number_in(columns["text"]) and any(own[1:] for own in tab_head(file)[:1]))
-    ):
+    if file.kind != "text" or file.header:
+        return True
+    if number_in(columns["text"]) and any(len(cells) > 1 for cells in tab_head(file)[:1]):
         return True
     if file.header is False or not (heads := _heads(file)):
         return False
@@ -243,7 +235,7 @@ def is_table(file: File, columns: Columns, optional: Columns) -> bool:
     is_even = set(widths) == {len(header.cells)}
     if len(names) > 1 or (not is_spaced and (is_even or header is heads[dialect][0])):
         return True
-    if len(widths) > 1 and is_even:
+    if widths.count(len(header.cells)) > max(1, len(widths) / 2):
         raise ValueError(f"{file} may be a table, or a text on each line. Pass --header or --no-header.")
     return False
 

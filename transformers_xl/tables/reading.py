@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from ..options.shared import FileOptions
 from .columns import Columns, as_text, by_name_or_number, check_columns
-from .files import File
+from .files import KINDS, File
 from .grids import HEADER_SEARCH_ROWS, grid_records
 from .report import ReadReport
 
@@ -110,10 +110,10 @@ def source_of(table: Any, options: FileOptions, name: str = "", unnamed: tuple[s
 
 def refuse_unread_options(options: FileOptions, sources: Collection[Source]) -> None:
     """Refuse an option that none of a job's files would use."""
-    suffixes = {source.format for source in sources if isinstance(source, File)} - {".parquet", ".npy", ".xlsx"}
-    if not suffixes:
+    kinds = {KINDS.get(source.format, "text") for source in sources if isinstance(source, File)}
+    if not kinds & {"delimited", "text", "json"}:
         options.refuse("without a text file", "encoding")
-    if suffixes <= {".json", ".jsonl", ".ndjson"}:
+    if not kinds & {"delimited", "text"}:
         options.refuse("without a CSV or TSV file", "dialect")
 
 
@@ -157,16 +157,22 @@ def _named_records(source: Source, columns: Columns, report: ReadReport) -> Reco
         records = ((number, report.whole_characters(record, f"{source}, row {number}")) for number, record in objects)
     if head := list(islice(records, HEADER_SEARCH_ROWS)):
         keys = list(dict.fromkeys(key for _, record in head for key in record))
-        tables = [key for key, cell in head[0][1].items() if isinstance(cell, list) and cell and len(head) == 1]
-        advice = f" It is one JSON object, with the lists {tables}. Save each list of rows as a file." * bool(tables)
-        check_columns(f"{source}, row {head[0][0]}", keys, columns, advice)
+        number, first = head[0]
+        lists = [key for key, cell in first.items() if isinstance(cell, list) and cell]
+        advice = f" It is one JSON object, with the lists {lists}. Save each list of rows as a file."
+        check_columns(f"{source}, row {number}", keys, columns, advice if lists and len(head) == 1 else "")
     return chain(head, records)
 
 
 def _json_records(file: File) -> Records:
     """The objects of an array or of JSON Lines, each with its number or that of its line."""
-    if file.document or "".join(file.head).lstrip().startswith("["):
-        rows: Iterable[tuple[int, Any]] = enumerate([file.document] if file.document else file.json(), start=1)
+    rows: Iterable[tuple[int, Any]]
+    if file.document:
+        if all(isinstance(value, dict) for value in file.document.values()):
+            raise ValueError(f"{file} is one JSON object of objects, as pandas writes. Save it with orient='records'.")
+        rows = [(1, file.document)]
+    elif "".join(file.head).lstrip().startswith("["):
+        rows = enumerate(file.json(), start=1)
     else:
         rows = ((number, file.parsed(line, number)) for number, line in enumerate(file.lines(), 1) if line.strip())
     for number, record in rows:
@@ -202,10 +208,9 @@ def _arrow_records(source: Source, batches: Iterable[Any], columns: Columns, rep
         names = batch.column_names
         if not done and (index := by_name_or_number(names, columns).get("label")) is not None:
             report.classes = _class_names(batch.schema, names[index])
-        rows = zip(
-            *(_cells(batch.column(index), f"{source}: {name!r}") for index, name in enumerate(names)), strict=True
-        )
-        yield from enumerate((dict(zip(names, row, strict=True)) for row in rows), start=done + 1)
+        cells = [_cells(batch.column(index), f"{source}: {name!r}") for index, name in enumerate(names)]
+        for number, row in enumerate(zip(*cells, strict=True), start=done + 1):
+            yield number, dict(zip(names, row, strict=True))
         done += len(batch)
 
 
