@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 
 # evaluate ignores HF_HUB_OFFLINE, and datasets would report each load to the Hub.
 os.environ.update(HF_EVALUATE_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0", TOKENIZERS_PARALLELISM="false")
@@ -46,7 +47,16 @@ def without_kernels(monkeypatch):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path_factory):
-    """A Hub on loopback, which this process's clients use."""
+    """A Hub on loopback, which this process's clients use. Asking for any other host fails the test."""
+    look_up, other_hosts = socket.getaddrinfo, []
+
+    def only_loopback(host, *args, **kwargs):
+        if host not in ("127.0.0.1", "localhost"):
+            other_hosts.append(host)
+            raise socket.gaierror(f"{host} is not the loopback Hub.")
+        return look_up(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     with loopback_hub() as server:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.endpoint)
         files = server.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
@@ -56,6 +66,7 @@ def hub(monkeypatch, tmp_path_factory):
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.endpoint)  # For `file_exists` and the like.
         monkeypatch.setenv("HF_TOKEN", "dummy")
         yield server
+    assert not other_hosts  # PEFT and transformers would only warn of the failed request.
 
 
 @pytest.fixture
