@@ -2,12 +2,13 @@
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
-from transformers import BatchEncoding
+from transformers import BatchEncoding, PreTrainedConfig
 from transformers.tokenization_utils_base import TruncationStrategy
 from transformers.tokenization_utils_tokenizers import TokenizersBackend
 from transformers.utils.generic import PaddingStrategy
@@ -20,6 +21,7 @@ NO_LENGTH_LIMIT = 2**20
 """The `model_max_length` that stands for "no limit". transformers' 1e30 overflows wherever a caller passes it on."""
 HANDLED_OPTIONS = frozenset({"add_eos", "add_double_eos", "pad_to_max_length"})
 """Options of transformers 4 that are translated or refused here."""
+_WHERE_FILES_ARE = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _ENCODING = threading.RLock()
 """Each call stores its truncation and padding in the backend, where another thread's call would replace them."""
 
@@ -75,12 +77,8 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
             text: A text, or its tokens. The other arguments are those of a call.
         """
         options = _with_version_4_options((), kwargs)
-        if (
-            isinstance(text, (list, tuple))
-            and text
-            and not options.get("is_split_into_words")
-            and self._are_tokens(text)
-        ):
+        is_list = isinstance(text, (list, tuple)) and len(text) > 0
+        if is_list and not options.get("is_split_into_words") and self._are_tokens(text):
             if args or options.keys() - {"add_special_tokens"}:
                 raise ValueError("With a list of tokens, encode takes only add_special_tokens. Pass the text itself.")
             ids = self.convert_tokens_to_ids(list(text))
@@ -108,13 +106,17 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
         state = json.loads(self._tokenizer.to_str()) | {"truncation": None, "padding": None, "post_processor": None}
         return Tokenizer.from_str(json.dumps(self.encoder_class.plain_state(state)))
 
+    def _forget_copies(self) -> None:
+        """Call this when the backend has changed."""
+        for name in ("_ids", "_plain_backend"):
+            vars(self).pop(name, None)
+
     def _new_encoder(self, keeps_overflow: bool) -> BatchEncoder:
         return BatchEncoder(self._tokenizer, lambda: self._plain_backend, keeps_overflow)
 
     def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
-        """Overridden because every way of adding a token ends here, and outdates the two caches above."""
-        for name in ("_ids", "_plain_backend"):
-            vars(self).pop(name, None)
+        """Overridden because every way of adding a token ends here, and changes the backend."""
+        self._forget_copies()
         return super()._add_tokens(new_tokens, special_tokens)
 
     def _get_padding_truncation_strategies(self, *args: object, **kwargs: object) -> object:
@@ -137,6 +139,12 @@ class RecurrentTokenizer(PrivatePushes, TokenizersBackend):
         vars(twin).update(vars(self), _tokenizer=encoder)
         with _ENCODING:
             return super(RecurrentTokenizer, twin)._encode_plus(*args, **kwargs)
+
+
+def model_config_beside(name: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The `config.json` in the place that `from_pretrained` loads a tokenizer from, or nothing."""
+    where = {option: options[option] for option in _WHERE_FILES_ARE if option in options}
+    return {} if Path(name).is_file() else PreTrainedConfig.get_config_dict(name, **where)[0]
 
 
 def _is_unlimited(length: float) -> bool:

@@ -1,5 +1,6 @@
 """Counting the symbols of a corpus, in RAM that grows with their number and not with the text, and what they show."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from .word_rules import MARKERS, PLAIN_FORMS, word_normalizer, word_splitter
 
 BYTE_SYMBOLS: Mapping[int, str] = bytes_to_unicode()
 """The printable stand-in for each byte, as all byte-level tokenizers write it."""
+PAD = "<pad>"
 SAMPLE_LINES, SAMPLE_CHARACTERS = 2000, 2**21
 """How much of a corpus is looked at to tell whether it comes split."""
 PIECE = 2**12
@@ -26,7 +28,29 @@ MIN_CAPITALISED_SHARE = 0.02
 """About a third of a cased vocabulary has capitals. A few may be left in an uncased one, such as the `TM` of `™`."""
 
 
-def count_words(lines: Iterable[str]) -> tuple[Counter[str], str]:
+def count_vocabulary(lines: Iterable[str], unit: str, size: int | None) -> tuple[list[str], str, float]:
+    """The symbols in id order, how the text was split, and the share of its tokens that `size` leaves out.
+
+    Only that share is kept of them, since rare words may be names or phone numbers.
+    """
+    if unit == "byte":
+        counts = Counter(dict.fromkeys(BYTE_SYMBOLS, 0))
+        counts.update(chain.from_iterable(line.encode("utf-8", "surrogateescape") + b"\n" for line in lines))
+        return [BYTE_SYMBOLS[byte] for byte, _ in counts.most_common()], "whitespace", 0.0
+    if unit == "word":
+        specials, (found, split) = ["<eos>", "<unk>"], _count_words(lines)
+        _check_words_are_apart(found)
+    else:
+        specials, found, split = ["<unk>"], Counter(chain.from_iterable(line + "\n" for line in lines)), "whitespace"
+    symbols = [symbol for symbol, _ in found.most_common() if symbol not in (*specials, PAD)]
+    room = size - len(specials) - 1 if size else len(symbols)
+    if size and room < 1:
+        raise ValueError(f"A vocabulary of {size} has no room beside {', '.join([*specials, PAD])}.")
+    left_out = sum(found[symbol] for symbol in symbols[room:])
+    return [*specials, *symbols[:room], PAD], split, math.ceil(1000 * left_out / max(1, found.total())) / 1000
+
+
+def _count_words(lines: Iterable[str]) -> tuple[Counter[str], str]:
     """The counts, and how the text was split: at `whitespace` if its punctuation stands apart, else by the `rules`."""
     pieces, sample, size = chain.from_iterable(map(_in_pieces, lines)), [], 0
     for piece in pieces:
@@ -47,7 +71,7 @@ def is_punctuated(lines: Sequence[str]) -> bool:
     return sum(len(_PUNCTUATED.findall(line)) for line in lines) > sum(len(line.split()) for line in lines) / 100
 
 
-def check_words_are_apart(counts: Mapping[str, int]) -> None:
+def _check_words_are_apart(counts: Mapping[str, int]) -> None:
     """Without spaces, each line or clause would be one "word", and no other text would have any of them."""
     words = {word: count for word, count in counts.items() if any(map(str.isalnum, word))}
     run_on = [word for word, count in words.items() if _UNSPACED.search(word) or (count == 1 and len(word) > LONG_WORD)]
@@ -56,17 +80,6 @@ def check_words_are_apart(counts: Mapping[str, int]) -> None:
             f"The text has no spaces between its words, so {run_on[0][:40]!r} would be one word. "
             "Pass --tokenizer char or --tokenizer byte."
         )
-
-
-def count_characters(lines: Iterable[str]) -> Counter[str]:
-    return Counter(chain.from_iterable(line + "\n" for line in lines))
-
-
-def count_bytes(lines: Iterable[str]) -> Counter[str]:
-    """All 256, by their stand-ins."""
-    counts = Counter(dict.fromkeys(BYTE_SYMBOLS, 0))
-    counts.update(chain.from_iterable(line.encode("utf-8", "surrogateescape") + b"\n" for line in lines))
-    return Counter({BYTE_SYMBOLS[byte]: count for byte, count in counts.items()})
 
 
 def _in_pieces(line: str) -> Iterator[str]:

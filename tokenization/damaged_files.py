@@ -5,12 +5,13 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
+Content = TypeVar("Content")
 LFS_POINTER = b"version https://git-lfs"
 FileChecks = Mapping[str, Callable[[Path], object]]
 """For each pattern of file names, a function that raises an exception if such a file is damaged."""
@@ -35,7 +36,7 @@ def naming_damaged_files(name: str | Path, checks: FileChecks) -> Iterator[None]
         raise
 
 
-def check_file(path: Path, check: Callable[[Path], Any]) -> Any:
+def check_file(path: Path, check: Callable[[Path], Content]) -> Content:
     """The result of `check`, or an error that names the file."""
     refuse_lfs_pointer(path)
     try:

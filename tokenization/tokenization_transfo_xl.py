@@ -2,33 +2,29 @@
 
 import inspect
 import json
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, cast
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import BatchEncoding, PreTrainedConfig
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
+from transformers import BatchEncoding
 from transformers.tokenization_utils_tokenizers import TokenizersBackend
 
 from ..modeling.remote_code import is_shipped, save_code
-from .added_tokens import AddedTokenFinder
-from .base import HANDLED_OPTIONS, RecurrentTokenizer
-from .counting import BYTE_SYMBOLS, check_words_are_apart, count_bytes, count_characters, count_words, is_punctuated
-from .line_ends import set_line_marks, set_pair_separator
+from .base import HANDLED_OPTIONS, RecurrentTokenizer, model_config_beside
+from .corpus_lines import AddedTokenFinder, line_symbols, plain_symbols, sought_tokens, spelled_symbols
+from .counting import BYTE_SYMBOLS, PAD, count_vocabulary, is_punctuated
 from .pickled_vocabulary import misread_as_latin_1, read_vocabulary
-from .word_rules import join_words, word_normalizer, word_splitter
+from .symbol_backend import set_line_marks, set_pair_separator, split_at_whitespace, split_characters, split_words
+from .word_rules import join_words
 
 UNITS = ("word", "char", "byte")
 VERSION_4_OPTIONS = ("delimiter", "language", "max_size", "min_freq", "never_split", "special", "vocab_file")
 """They only said how its vocabulary was built."""
 _CALL_OPTIONS = frozenset(inspect.signature(TokenizersBackend._encode_plus).parameters) | HANDLED_OPTIONS
-_ASCII_WORD = re.compile(r"[^ \t\n\r\v\f]+")
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 _BEFORE_PUNCTUATION = re.compile(r"\w[,;:.!?，。、；！？।]")
-_WHERE_FILES_ARE = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-PAD = "<pad>"
 MAX_SPLIT_SHARE = 1 / 5
 """If the rules for running text would split more of a vocabulary's words, they are not its rules."""
 ASSUMED_CUT_SHARE = 0.5
@@ -104,7 +100,11 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             for name, candidates in (("unk_token", ("<unk>", "<UNK>")), ("eos_token", ("<eos>",))):
                 if kwargs.get(name) is None or str(kwargs[name]) not in ids:
                     kwargs[name] = next((symbol for symbol in candidates if symbol in ids), None)
-            self._tokenizer = self._backend(ids, kwargs["unk_token"])
+            self._tokenizer = Tokenizer(models.WordLevel(ids, unk_token=str(kwargs["unk_token"] or "<unk>")))
+            if unit == "word":
+                split_words(self._tokenizer, ids, self.lower_case, as_wikitext=corpus_split != "rules")
+            else:
+                split_characters(self._tokenizer, self.lower_case, keep_newlines, space_symbol, as_bytes=unit == "byte")
         super().__init__(
             unit=unit,
             lower_case=self.lower_case,
@@ -145,7 +145,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             marks = [token for token in (self.eos_token, self.bos_token) if token and self._encode_newlines]
             set_line_marks(self._tokenizer, marks, self.unit == "word")
         set_pair_separator(self._tokenizer, self._id_before_line if self._separate_pairs else None)
-        vars(self).pop("_plain_backend", None)
+        self._forget_copies()
 
     @property
     def _id_before_line(self) -> int | None:
@@ -160,32 +160,12 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         if not mended or mended.keys() & added.keys() or not self._follows_rules:  # Its corpus did spell them so.
             return
         mended = {word: right for word, right in mended.items() if right not in added}  # An added word keeps its id.
-        ids = {mended.get(word, word): index for word, index in ids.items()}
-        self._tokenizer.model = models.WordLevel(ids, unk_token=self._tokenizer.model.unk_token)
+        self._replace_ids({mended.get(word, word): index for word, index in ids.items()})
         self.corpus_split = "ascii_whitespace"  # As Python 2 split the words.
 
-    def _backend(self, ids: dict[str, int], unknown: object) -> Tokenizer:
-        backend = Tokenizer(models.WordLevel(ids, unk_token=str(unknown or "<unk>")))
-        if self.unit == "word":
-            as_wikitext = self.corpus_split != "rules"
-            backend.normalizer = word_normalizer(ids, self.lower_case, as_wikitext)
-            backend.pre_tokenizer = word_splitter(as_wikitext)
-            return backend
-        steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if self.lower_case else []
-        if not self.keep_newlines:
-            steps.append(normalizers.Replace("\n", ""))
-        if self.space_symbol is not None:
-            steps.append(normalizers.Replace(" ", self.space_symbol))
-        backend.normalizer = normalizers.Sequence(steps)
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
-        backend.decoder = decoders.Fuse()
-        if self.space_symbol:
-            backend.decoder = decoders.Sequence([decoders.Replace(self.space_symbol, " "), decoders.Fuse()])
-        if self.unit == "byte":
-            to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-            backend.pre_tokenizer = pre_tokenizers.Sequence([to_bytes, backend.pre_tokenizer])
-            backend.decoder = decoders.ByteLevel()
-        return backend
+    def _replace_ids(self, ids: dict[str, int]) -> None:
+        self._tokenizer.model = models.WordLevel(ids, unk_token=self._tokenizer.model.unk_token)
+        self._forget_copies()
 
     @classmethod
     def from_text(
@@ -204,24 +184,9 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         """
         lines = (line.removesuffix("\n") for line in ([lines] if isinstance(lines, str) else lines))
         lines = (line.lower() for line in lines) if lower_case else lines
-        if unit == "word":
-            specials, (counts, corpus_split) = ["<eos>", "<unk>"], count_words(lines)
-            check_words_are_apart(counts)
-        elif unit == "char":
-            specials, counts, corpus_split = ["<unk>"], count_characters(lines), "whitespace"
-        else:
-            specials, counts, corpus_split, vocab_size = [], count_bytes(lines), "whitespace", None
-        symbols = [symbol for symbol, _ in counts.most_common() if symbol not in (*specials, PAD)]
-        padding = [PAD] if specials else []
-        room = vocab_size - len(specials + padding) if vocab_size else len(symbols)
-        if vocab_size and room < 1:
-            raise ValueError(f"A vocabulary of {vocab_size} has no room beside {', '.join(specials + padding)}.")
-        options: dict[str, Any] = {"pad_token": PAD} if padding else {}
-        if symbols[room:]:  # Only this number is kept of them, since rare words may be names or phone numbers.
-            options["cut_share"] = (
-                math.ceil(1000 * sum(map(counts.__getitem__, symbols[room:])) / counts.total()) / 1000
-            )
-        tokenizer = cls([*specials, *symbols[:room], *padding], unit, lower_case, corpus_split, **options)
+        symbols, corpus_split, cut_share = count_vocabulary(lines, unit, vocab_size)
+        padding: dict[str, Any] = {"pad_token": PAD} if PAD in symbols else {}
+        tokenizer = cls(symbols, unit, lower_case, corpus_split, cut_share=cut_share, **padding)
         if unit == "word" and corpus_split == "whitespace":
             tokenizer.protect_vocabulary()
         return tokenizer
@@ -243,9 +208,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         """
         words = sorted(self.get_vocab().keys() - self.all_special_tokens)
         if sum(map(self._would_split, words)) > MAX_SPLIT_SHARE * len(words):
-            spaces = r"[ \t\n\r\v\f]+" if self.corpus_split == "ascii_whitespace" else r"\s+"
-            self._tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase()] * self.lower_case)
-            self._tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(spaces), "removed")
+            split_at_whitespace(self._tokenizer, self.lower_case, only_ascii=self.corpus_split == "ascii_whitespace")
             self._set_line_ends()
         else:
             self._protect(words)
@@ -273,10 +236,8 @@ class TransfoXLTokenizer(RecurrentTokenizer):
 
     def _extend_vocabulary(self, symbols: Sequence[str], come_split: bool) -> None:
         """Give new symbols the next ids. Unlike added tokens, they do not change how a text is split around them."""
-        ids = self.get_vocab() | {symbol: index for index, symbol in enumerate(symbols, max(self._ids.values()) + 1)}
-        self._tokenizer.model = models.WordLevel(ids, unk_token=self._tokenizer.model.unk_token)
-        for cache in ("_ids", "_plain_backend"):
-            vars(self).pop(cache, None)
+        new_ids = {symbol: index for index, symbol in enumerate(symbols, max(self._ids.values()) + 1)}
+        self._replace_ids(self.get_vocab() | new_ids)
         if come_split and self.unit == "word" and self._follows_rules:
             self._protect(symbols)
 
@@ -329,39 +290,16 @@ class TransfoXLTokenizer(RecurrentTokenizer):
             return True
         if self.cut_share and not is_punctuated(lines):  # Its own corpus has unseen words too, such as `3.5` or `Mr.`.
             return False
-        words = [word for line in lines for word in self._split(line, False)]
+        words = [word for line in lines for word in plain_symbols(self, line)]
         unseen = (word for word in words if word not in self._ids)
         punctuated = (word for word in unseen if _BEFORE_PUNCTUATION.search(word) and len(self._words(word)) > 1)
         return sum(1 for _ in punctuated) > len(words) / 100
 
     def _added_token_finder(self, is_wanted: bool = True) -> AddedTokenFinder:
-        """Without the protected words, which a lookup finds anyway, and the marks, which are text in a corpus."""
-        marks, tokens = (self.unk_token, self.eos_token, self.bos_token), []
-        for token in self._tokenizer.get_added_tokens_decoder().values() if is_wanted else ():
-            is_protected = self.unit == "word" and token.single_word and not token.normalized
-            if token.content not in marks and not (is_protected and " " not in token.content):
-                tokens.append(token)
-        return AddedTokenFinder(tokens, self.lower_case)
+        return AddedTokenFinder(sought_tokens(self) if is_wanted else (), self.lower_case)
 
-    def _corpus_symbols(self, line: str, spelled_out: bool, finder: AddedTokenFinder) -> Iterable[str]:
-        if self.unit != "word" and not spelled_out:
-            line = line + "\n" if self.keep_newlines else line.strip() if self._marks_lines else line
-        symbols = self._split(line, spelled_out)
-        if not finder.finds_any(line):
-            return symbols
-        if self.unit == "word" and not finder.spans_words and all(symbol in self._ids for symbol in symbols):
-            return symbols
-        return finder.symbols(line, lambda text: self._split(text, False))
-
-    def _split(self, line: str, spelled_out: bool) -> Sequence[str]:
-        line = line.lower() if self.lower_case else line
-        if self.unit == "word":
-            return _ASCII_WORD.findall(line) if self.corpus_split == "ascii_whitespace" else line.split()
-        if spelled_out:
-            return [BYTE_SYMBOLS[int(byte)] for byte in line.split()] if self.unit == "byte" else line.split()
-        if self.unit == "byte":
-            return [BYTE_SYMBOLS[byte] for byte in line.encode("utf-8", "surrogateescape")]
-        return line if self.space_symbol is None else line.replace(" ", self.space_symbol)
+    def _corpus_symbols(self, line: str, spelled_out: bool, finder: AddedTokenFinder) -> Sequence[str]:
+        return spelled_symbols(self, line) if spelled_out else line_symbols(self, line, finder)
 
     def _look_up(self, symbols: Iterable[str]) -> list[int]:
         ids, unknown = self._ids, self.unk_token_id
@@ -433,9 +371,7 @@ class TransfoXLTokenizer(RecurrentTokenizer):
         Args:
             pretrained_model_name_or_path: A folder or Hub id.
         """
-        where = {name: kwargs[name] for name in _WHERE_FILES_ARE if name in kwargs}
-        is_one_file = Path(pretrained_model_name_or_path).is_file()
-        config = {} if is_one_file else PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **where)[0]
+        config = model_config_beside(pretrained_model_name_or_path, kwargs)
         return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs, model_config=config)
 
     @classmethod

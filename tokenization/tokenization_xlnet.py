@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import transformers
 from tokenizers import AddedToken, processors
@@ -12,7 +12,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES  # 
 from transformers.tokenization_utils_base import VERY_LARGE_INTEGER
 
 from ..modeling.plain_guard import guarded, unguarded, what_stock_lacks
-from .base import NO_LENGTH_LIMIT, RecurrentTokenizer
+from .base import NO_LENGTH_LIMIT, RecurrentTokenizer, model_config_beside
 from .batch_encoder import BatchEncoder
 from .damaged_files import check_file, read_json_object
 from .original_encoding import WORD_START, OriginalEncoder, Segmenter
@@ -28,7 +28,6 @@ SPECIAL_TOKENS = {
     "pad_token": "<pad>",
     "mask_token": "<mask>",
 }
-WHERE_TO_LOOK = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 PADDING_SEGMENT = 3
 
 
@@ -127,8 +126,7 @@ class XLNetTokenizer(RecurrentTokenizer, transformers.XLNetTokenizer):
             pretrained_model_name_or_path: A folder or Hub id.
         """
         if kwargs.get("_from_auto") and cls is XLNetTokenizer:
-            where = {name: kwargs[name] for name in WHERE_TO_LOOK if name in kwargs}
-            config = transformers.PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **where)[0]
+            config = model_config_beside(pretrained_model_name_or_path, kwargs)
             if config.get("model_type") in CONFIG_MAPPING_NAMES and '"xlnet"' not in json.dumps(config):
                 return transformers.XLNetTokenizer.from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
@@ -228,7 +226,7 @@ def _take_pieces(
     if file := options.pop("tokenizer_file", None):
         pieces, added = check_file(Path(file), _read_pieces)
         options.setdefault("added_tokens_decoder", added)
-        return cast(PieceModel, pieces)
+        return pieces
     vocab = vocab or options.get("vocab_file")
     if isinstance(vocab, (str, Path)):
         return PieceModel.from_file(Path(vocab))

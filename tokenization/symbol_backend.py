@@ -1,18 +1,49 @@
-"""Making a backend read a newline as the marks around a corpus's lines, and separate the two texts of a pair.
+"""The `tokenizers` pipeline that splits running text for Transformer-XL, and marks its lines and pairs.
 
-Both change a backend's own steps, so `tokenizer.json` gives the same ids without the Python class.
+Each function sets a backend's own steps, so `tokenizer.json` gives the same ids without the Python class.
 """
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
-from tokenizers import Tokenizer, processors
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+
+from .word_rules import word_normalizer, word_splitter
 
 _NEWLINE = {"Regex": r"(?:(?<![ \t\r])[ \t\r]++)?\n[ \t\r]*+"}
 _SPLIT_LINES = {"type": "Split", "pattern": {"String": "\n"}, "behavior": "Removed", "invert": False}
 _BETWEEN_TEXTS = "between the texts"
+
+
+def split_words(backend: Tokenizer, vocabulary: Container[str], lower_case: bool, as_wikitext: bool) -> None:
+    backend.normalizer = word_normalizer(vocabulary, lower_case, as_wikitext)
+    backend.pre_tokenizer = word_splitter(as_wikitext)
+
+
+def split_at_whitespace(backend: Tokenizer, lower_case: bool, only_ascii: bool) -> None:
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase()] if lower_case else [])
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[ \t\n\r\v\f]+" if only_ascii else r"\s+"), "removed")
+
+
+def split_characters(
+    backend: Tokenizer, lower_case: bool, keep_newlines: bool, space_symbol: str | None, as_bytes: bool
+) -> None:
+    steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if lower_case else []
+    if not keep_newlines:
+        steps.append(normalizers.Replace("\n", ""))
+    if space_symbol is not None:
+        steps.append(normalizers.Replace(" ", space_symbol))
+    backend.normalizer = normalizers.Sequence(steps)
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    backend.decoder = decoders.Fuse()
+    if space_symbol:
+        backend.decoder = decoders.Sequence([decoders.Replace(space_symbol, " "), decoders.Fuse()])
+    if as_bytes:
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([to_bytes, backend.pre_tokenizer])
+        backend.decoder = decoders.ByteLevel()
 
 
 def set_line_marks(backend: Tokenizer, marks: Sequence[str], of_words: bool) -> None:
