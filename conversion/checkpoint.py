@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..options.declaring import refuse_unused
+
 MAX_BYTES = 32 * 2**30
 """The most that a checkpoint or an archive may declare. The largest released model has 3.3 GB of weights."""
 MAX_TENSORS = 100_000
@@ -92,8 +94,8 @@ class Settings:
         return bool(self.choose("lower_case", lower_case, stored=True))
 
     def refuse_unasked(self, model: str) -> None:
-        for name in self.given.keys() - self._asked:
-            raise ConversionError(f"--{name.replace('_', '-')} does not apply to this {model} checkpoint.")
+        unasked = (name for name in self.given if name not in self._asked)
+        refuse_unused(f"on this checkpoint of a {model}", **dict.fromkeys(unasked, True))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """The `convert` job."""
 
+import inspect
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import save_file
@@ -12,6 +13,7 @@ from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
 from ..hub.cards import CARD, model_card, tokenizer_details
+from ..options.declaring import Options, PathLike, Results, job
 from . import transfo_xl_nvidia, transfo_xl_pytorch, transfo_xl_tensorflow, xlnet_tensorflow
 from .checkpoint import Checkpoint, ConversionError, Converted, Settings
 from .sources import Source, open_source
@@ -45,70 +47,60 @@ class _Reading:
     left_out: list[str]
 
 
-def convert(
-    source: str | Path,
-    dest: str | Path,
-    *,
-    checkpoint: str | Path | None = None,
-    vocab: str | Path | None = None,
-    body_only: bool = False,
-    unit: str | None = None,
-    bos_token: str | None = None,
-    eos_token: str | None = None,
-    tgt_len: int | None = None,
-    mem_len: int | None = None,
-    clamp_len: int | None = None,
-    same_length: bool | None = None,
-    lower_case: bool | None = None,
-    keep_accents: bool | None = None,
-    labels: Sequence[str] | None = None,
-    summary_type: str | None = None,
-    ff_activation: str | None = None,
-    attn_type: str | None = None,
-    reuse_len: int | None = None,
-    bi_data: bool | None = None,
-    start_n_top: int | None = None,
-    end_n_top: int | None = None,
-    overwrite: bool = False,
-) -> dict[str, Any]:
+@dataclass
+class _WhereOptions(Options):
+    source: Annotated[PathLike, "A folder, a checkpoint prefix, one of its files, or a zip."]
+    dest: Annotated[PathLike, "The folder to write."]
+    _: KW_ONLY
+    checkpoint: Annotated[
+        PathLike | None, "Which one to convert, as a path inside the folder or zip, if that holds several."
+    ] = None
+    overwrite: Annotated[bool, "Replace a model in `dest`. Other files there are kept."] = False
+
+
+@dataclass(kw_only=True)
+class ConvertOptions(_WhereOptions):
+    """These are what checkpoints do not store. Each is refused unless the checkpoint's reader asks for it."""
+
+    vocab: Annotated[
+        PathLike | None,
+        "The vocabulary, if it is not beside the checkpoint: a spiece.model, cache.pkl, cache.pt, vocab.pkl, "
+        "tokenizer.json or a list of words. It may lie inside the zip.",
+    ] = None
+    body_only: Annotated[bool, "Convert an XLNet without its head, which may be someone else's."] = False
+    unit: Annotated[str | None, "What Transformer-XL's symbols are: word (also for sub-words), char or byte."] = None
+    bos_token: Annotated[str | None, "The symbol that began each line of Transformer-XL's corpus."] = None
+    eos_token: Annotated[str | None, "The symbol that ended each line, or none."] = None
+    tgt_len: Annotated[int | None, "Transformer-XL's tokens per segment."] = None
+    mem_len: Annotated[int | None, "How many positions the memory keeps."] = None
+    clamp_len: Annotated[int | None, "The largest distance that attention tells apart; -1 for any."] = None
+    same_length: Annotated[bool | None, "Whether every token of a Transformer-XL sees equally far back."] = None
+    lower_case: Annotated[bool | None, "Whether the tokenizer lower-cases."] = None
+    keep_accents: Annotated[bool | None, "Whether XLNet's tokenizer keeps accents."] = None
+    labels: Annotated[Sequence[str] | None, "A classifier's label names, in the order of its outputs."] = None
+    summary_type: Annotated[str | None, "How XLNet's classifier pools: last, first, mean or attn."] = None
+    ff_activation: Annotated[str | None, "XLNet's activation: gelu or relu."] = None
+    attn_type: Annotated[str | None, "Whether XLNet attends in both directions (bi) or one (uni)."] = None
+    reuse_len: Annotated[int | None, "How many positions of an XLNet segment enter the memory."] = None
+    bi_data: Annotated[bool | None, "Whether the second half of an XLNet batch is read backwards."] = None
+    start_n_top: Annotated[int | None, "How many answer starts XLNet's SQuAD head keeps."] = None
+    end_n_top: Annotated[int | None, "How many answer ends it keeps for each start."] = None
+
+    def settings(self) -> Settings:
+        values = vars(self) | {"body_only": self.body_only or None}
+        names = inspect.get_annotations(ConvertOptions)
+        return Settings({name: values[name] for name in names if values[name] is not None})
+
+
+@job(ConvertOptions)
+def convert(options: ConvertOptions) -> Results:
     """Write an original checkpoint as a Hugging Face folder, and report what was found and what was assumed.
 
-    The options are what checkpoints do not store. docs/conversion.md lists the value that is assumed for each.
-
-    Args:
-        source: A folder, a checkpoint prefix, one of its files, or a zip.
-        dest: The folder to write.
-        checkpoint: Which one to convert, as a path inside the folder or zip, if that holds several.
-        vocab: The vocabulary, if it is not beside the checkpoint: a spiece.model, cache.pkl, cache.pt, vocab.pkl,
-            tokenizer.json or a list of words. It may lie inside the zip.
-        body_only: Convert an XLNet without its head, which may be someone else's.
-        unit: What Transformer-XL's symbols are: word (also for sub-words), char or byte.
-        bos_token: The symbol that began each line of Transformer-XL's corpus.
-        eos_token: The symbol that ended each line, or none.
-        tgt_len: Transformer-XL's tokens per segment.
-        mem_len: How many positions the memory keeps.
-        clamp_len: The largest distance that attention tells apart; -1 for any.
-        same_length: Whether every token of a Transformer-XL sees equally far back.
-        lower_case: Whether the tokenizer lower-cases.
-        keep_accents: Whether XLNet's tokenizer keeps accents.
-        labels: A classifier's label names, in the order of its outputs.
-        summary_type: How XLNet's classifier pools: last, first, mean or attn.
-        ff_activation: XLNet's activation: gelu or relu.
-        attn_type: Whether XLNet attends in both directions (bi) or one (uni).
-        reuse_len: How many positions of an XLNet segment enter the memory.
-        bi_data: Whether the second half of an XLNet batch is read backwards.
-        start_n_top: How many answer starts XLNet's SQuAD head keeps.
-        end_n_top: How many answer ends it keeps for each start.
-        overwrite: Replace a model in `dest`. Other files there are kept.
+    docs/conversion.md lists the value that is assumed for each setting that checkpoints do not store.
     """
-    options = dict(locals())
-    options["body_only"] = body_only or None
-    given = {
-        k: v for k, v in options.items() if v is not None and k not in ("source", "dest", "checkpoint", "overwrite")
-    }
-    source, dest, settings = Path(source), Path(dest), Settings(given)
-    check_destination(source, dest, overwrite)
-    with open_source(source, checkpoint, dest, nearest_folder(dest.parent)) as found:
+    source, dest, settings = Path(options.source), Path(options.dest), options.settings()
+    check_destination(source, dest, options.overwrite)
+    with open_source(source, options.checkpoint, dest, nearest_folder(dest.parent)) as found:
         try:
             reading = _read(found, settings)
         except StrictDataclassError as error:
@@ -123,9 +115,10 @@ def convert(
         settings.notes.append(
             f"{len(reading.left_out)} tensors of the head are left out, such as {reading.left_out[0]}."
         )
-    settings.refuse_unasked(converted.model_class.__name__ + " without a vocabulary" * (tokenizer is None))
+    name = converted.model_class.__name__
+    settings.refuse_unasked(f"{name} without a vocabulary" if tokenizer is None else name)
 
-    config.architectures, config.dtype = [converted.model_class.__name__], "float32"
+    config.architectures, config.dtype = [name], "float32"
     with staged(dest) as folder:
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
         config.save_pretrained(folder)
@@ -134,7 +127,7 @@ def convert(
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         origin = f"Converted from {ORIGINS[reading.origin]}."
-        assumed = {f"{name} (assumed)": value for name, value in settings.assumed.items()}
+        assumed = {f"{setting} (assumed)": value for setting, value in settings.assumed.items()}
         card = model_card(config, str(dest), origin, settings=assumed, **tokenizer_details(tokenizer))
         card.save(folder / CARD)
     return {
@@ -142,9 +135,9 @@ def convert(
         "checkpoint": found.shown(found.path),
         "config_file": reading.config_file and found.shown(reading.config_file),
         "vocabulary": vocabulary and found.shown(vocabulary),
-        "architecture": config.architectures[0],
+        "architecture": name,
         "recognised": settings.recognised,
-        "parameters": sum(tensor.numel() for name, tensor in weights.items() if not name.endswith("inv_freq")),
+        "parameters": sum(tensor.numel() for key, tensor in weights.items() if not key.endswith("inv_freq")),
         "tensors_used": reading.tensors_used,
         "optimizer_tensors": reading.optimizer_tensors,
         "tokenizer": None if tokenizer is None else type(tokenizer).__name__,
@@ -208,7 +201,7 @@ def _xlnet_config(source: Source, settings: Settings) -> Path | None:
 
 def _foreign_head(checkpoint: Checkpoint, model_type: str, body_only: bool) -> list[str]:
     """The unused tensors that are no training state. Only `body_only` allows any, and none in the body itself."""
-    states = [OPTIMIZER_STATE, *[NVIDIA_TRAINING_STATE] * ("in_progress" in checkpoint)]
+    states = [OPTIMIZER_STATE, NVIDIA_TRAINING_STATE] if "in_progress" in checkpoint else [OPTIMIZER_STATE]
     unknown = sorted(name for name in checkpoint.unused if not any(state.fullmatch(name) for state in states))
     in_body = [name for name in unknown if model_type != "xlnet" or name.startswith(f"{xlnet_tensorflow.BODY}/")]
     if in_body:

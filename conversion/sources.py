@@ -49,7 +49,7 @@ class Source:
         if not (self.archive and self.root) or Path(name).exists():
             return Path(name)
         inner = Path(name).relative_to(self.archive) if Path(name).is_relative_to(self.archive) else name
-        return next(filter(Path.exists, [self.root / inner]), Path(name))
+        return self.root / inner if (self.root / inner).exists() else Path(name)
 
     def side_file(self, names: Sequence[str], flag: str, in_data_folder: bool = False) -> Path | None:
         """The file that goes with the checkpoint, by the first of its `names` that is there.
@@ -57,7 +57,9 @@ class Source:
         It lies beside the checkpoint, or else anywhere in the searched folder: a fine-tuning run has no copy of the
         pretrained model's files. Transformer-XL's releases have `data/` beside `model/`.
         """
-        near = [self.folder, *[self.folder / "data", self.folder.resolve().parent / "data"] * in_data_folder]
+        near = [self.folder]
+        if in_data_folder:
+            near += [self.folder / "data", self.folder.resolve().parent / "data"]
         for folders in (near, _folders(self.root) if self.root else []):
             for name in names:
                 found = [folder / name for folder in folders if (folder / name).is_file()]
@@ -148,13 +150,13 @@ def _folders(root: Path) -> list[Path]:
     """`root` and the folders in it, each once even if links lead to it. Hidden ones and macOS's own are left out."""
     found, level = {root.resolve(): root}, [root]
     for _ in range(SEARCH_DEPTH):
-        children = (child for folder in level for child in sorted(folder.glob("[!.]*")) if child.is_dir())
-        inner = (
-            child
-            for child in children
-            if child.name != "__MACOSX" and not root.resolve().is_relative_to(child.resolve())
-        )
-        level = [child for child in inner if found.setdefault(child.resolve(), child) is child]
+        children = [child for folder in level for child in sorted(folder.glob("[!.]*")) if child.is_dir()]
+        level = []
+        for child in children:
+            real = child.resolve()
+            if child.name != "__MACOSX" and real not in found and not root.resolve().is_relative_to(real):
+                found[real] = child
+                level.append(child)
     return list(found.values())
 
 
@@ -198,6 +200,5 @@ def _names(sources: Sequence[Source], root: Path) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:MAX_NAMES_SHOWN]) + f" and {len(names) - MAX_NAMES_SHOWN} more" * (
-        len(names) > MAX_NAMES_SHOWN
-    )
+    shown, hidden = ", ".join(names[:MAX_NAMES_SHOWN]), len(names) - MAX_NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown

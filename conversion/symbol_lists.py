@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..options.declaring import flag
 from ..tokenization.counting import BYTE_SYMBOLS, MARKER, is_lower_case
 from ..tokenization.damaged_files import refuse_lfs_pointer
 from ..tokenization.pickled_vocabulary import PickledVocabulary
@@ -100,7 +101,7 @@ def _line_marks(symbols: list[str], dataset: str | None, path: Path, settings: S
     marks = {name: settings.choose(name, mark, stored=True) for name, mark in known.items()}
     for name, mark in marks.items():
         if mark != NO_MARK and mark not in symbols:
-            raise ConversionError(f"--{name.replace('_', '-')} {mark} is not in {path.name}.")
+            raise ConversionError(f"{flag(name)} {mark} is not in {path.name}.")
     if marks["eos_token"] == NO_MARK and (marks["bos_token"] != NO_MARK or "<eos>" in symbols):
         raise ConversionError(f"With --bos-token, or with <eos> in {path.name}, --eos-token must name a symbol.")
     return {name: mark for name, mark in marks.items() if mark != NO_MARK}

@@ -153,10 +153,9 @@ def _from_archive(path: Path) -> Callable[[_Storage], Tensor]:
     def fetch(storage: _Storage) -> Tensor:
         try:
             with zipfile.ZipFile(path) as archive:
-                folder = next(name for name in archive.namelist() if name.endswith("/data.pkl")).removesuffix(
-                    "data.pkl"
-                )
-                if f"{folder}byteorder" in archive.namelist() and archive.read(f"{folder}byteorder") == b"big":
+                names = archive.namelist()
+                folder = next(name.removesuffix("data.pkl") for name in names if name.endswith("/data.pkl"))
+                if f"{folder}byteorder" in names and archive.read(f"{folder}byteorder") == b"big":
                     raise ConversionError(f"{path.name} is big-endian, which is not supported.")
                 with archive.open(f"{folder}data/{storage.key}") as member:
                     return _filled(path, storage, member)

@@ -12,8 +12,7 @@ from .torch_file import read_torch_file
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    content: dict[str, Any] = check_file(path, read_json_object)
-    return content
+    return check_file(path, read_json_object)
 
 
 def read_folder(folder: Path) -> dict[str, StoredTensor]:

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedConfig
 
 from ..tokenization.counting import is_lower_case
-from ..tokenization.damaged_files import TOKENIZER_CHECKS, check_file, naming_damaged_files, read_json_object
+from ..tokenization.damaged_files import TOKENIZER_CHECKS, naming_damaged_files
 from ..tokenization.inert_pickle import entries
 from ..tokenization.pickled_vocabulary import PickledVocabulary, load_vocabulary
 from ..tokenization.sentence_piece import CONTROL_SYMBOLS
@@ -17,6 +17,7 @@ from ..tokenization.tokenization_xlnet import XLNetTokenizer
 from .checkpoint import ConversionError, Settings
 from .sources import Source
 from .symbol_lists import from_symbols, read_word_list
+from .transformers_folder import read_json
 
 XLNET_FILES = ("spiece.model", "tokenizer.json")
 SAVED_FILES = ("tokenizer.json", "vocab.pkl", "vocab.bin")
@@ -80,7 +81,7 @@ def _xlnet(path: Path, settings: Settings) -> XLNetTokenizer:
             "so its activation may be gelu or relu. Pass --ff-activation.",
         )
     marked = sum(any(map(unicodedata.combining, unicodedata.normalize("NFKD", piece))) for piece in pieces)
-    steps = json.dumps(read_json_object(path).get("normalizer")) if path.suffix == ".json" else None
+    steps = json.dumps(read_json(path).get("normalizer")) if path.suffix == ".json" else None
     if steps is None and marked > MAX_MARKED_SHARE * len(pieces):
         settings.require(
             "keep_accents",
@@ -126,7 +127,7 @@ def _from_transformers_4(path: Path, lower_case: bool | None) -> Any:
 
 def _saved_tokenizer(path: Path) -> Any:
     """One of ours, or any other that transformers saved, such as the sub-words of GPT-2."""
-    model = check_file(path, read_json_object).get("model")
+    model = read_json(path).get("model")
     if path.name != "tokenizer.json" or not isinstance(model, dict):
         raise ConversionError(f"{path.name} is not the tokenizer.json of a saved tokenizer. List its words in a .txt.")
     with naming_damaged_files(path.parent, TOKENIZER_CHECKS):

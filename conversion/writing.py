@@ -24,7 +24,7 @@ def checked_weights(converted: Converted) -> dict[str, Tensor]:
         del expected[target]
         if target in weights and not torch.equal(weights.setdefault(source, weights[target]), weights.pop(target)):
             raise ConversionError(f"{target} should be tied to {source}, but their values differ.")
-    for name in sorted(expected.keys() ^ weights.keys()):
+    if name := min(expected.keys() ^ weights.keys(), default=None):
         raise ConversionError(f"The checkpoint {'lacks' if name in expected else 'has an unexpected'} tensor {name}.")
     for name, tensor in weights.items():
         if tensor.shape != expected[name].shape:

@@ -256,9 +256,7 @@ def test_a_fine_tuning_folder_needs_only_its_checkpoint(tmp_path, capsys):
     assert AutoModel.from_pretrained(tmp_path / "new").config.id2label == {0: "no", 1: "maybe", 2: "yes"}
     assert AutoTokenizer.from_pretrained(tmp_path / "new").do_lower_case
     assert "3 different labels" in cli_error(capsys, "convert", source, tmp_path / "other", "--labels", "a", "b")
-    assert "--start-n-top does not apply" in cli_error(
-        capsys, "convert", source, tmp_path / "other", "--start-n-top", 2
-    )
+    assert "--start-n-top has no effect" in cli_error(capsys, "convert", source, tmp_path / "other", "--start-n-top", 2)
 
 
 def test_the_released_settings_are_recognised():

@@ -86,7 +86,7 @@ def test_body_only_does_not_hide_a_changed_body(tmp_path):
     write_bundle(tmp_path / "fork/x", [*tensors, ("model/transformer/layer_0/adapter/kernel", np.ones(2))])
     with pytest.raises(ValueError, match="layer_0/adapter/kernel.*compute otherwise"):
         xl.convert(tmp_path / "fork", tmp_path / "new", body_only=True)
-    with pytest.raises(ValueError, match="--body-only does not apply"):
+    with pytest.raises(ValueError, match="--body-only has no effect"):
         xl.convert(REFERENCE / "txl-pt", tmp_path / "new", body_only=True)
 
 

@@ -9,6 +9,7 @@ from helpers import ROOT, python
 import transformers_xl as xl
 
 JOBS = [xl.train, xl.pretrain, xl.finetune, xl.evaluate_file, xl.evaluate_task, xl.predict, xl.compare, xl.export_model]
+JOBS += [xl.convert]
 SCRIPT = """import transformers_xl as xl
 xl.predict("model", ["a text"], batch_size=4, text_column="body")
 xl.finetune(task="sst2", output_dir="out", seed=1, config_overrides="n_layer=1", resume_from_checkpoint=True)
@@ -21,7 +22,8 @@ xl.train(output_dir="out", tgt_len=1.5)
 @pytest.mark.parametrize("job", JOBS)
 def test_the_signature_has_every_option_with_its_type(job):
     parameters, hints = inspect.signature(job).parameters, typing.get_type_hints(job)
-    assert {"model", "return"} <= hints.keys() and hints.keys() - {"return"} == parameters.keys()
+    assert {"model", "source"} & hints.keys() and "return" in hints
+    assert hints.keys() - {"return"} == parameters.keys()
     assert "options" not in parameters and "given" not in parameters
 
 
