@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
 from ..files.record import Record, fingerprint
 from ..files.saving import naming_failure
@@ -34,11 +33,7 @@ def _peft() -> Any:
 
 def with_adapters(model: PreTrainedModel, rank: int, trains_biases: bool = False) -> Any:
     """PEFT's wrapper, which trains the head and a LoRA adapter on each other linear layer. It changes `model` too."""
-    heads = [
-        name
-        for name, part in model.named_children()
-        if part is not model.base_model and any(True for _ in part.parameters())
-    ]
+    heads = [name for name, part in model.named_children() if part is not model.base_model and list(part.parameters())]
     for attention in attention_modules(model).values():
         use_linear_layers(attention)
     config = _peft().LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", modules_to_save=heads)
@@ -64,30 +59,27 @@ def adapted_class(settings: dict[str, Any]) -> str:
     return str(settings["auto_mapping"]["base_model_class"])
 
 
-@contextmanager
-def whole_model_at(name: str | Path) -> Iterator[str]:
-    """`name`, or for a checkpoint of adapters a temporary folder in which they are merged into their base model."""
+def load_whole(model_class: Any, name: str | Path, **options: Any) -> Any:
+    """`from_pretrained`, which merges a checkpoint of adapters into their base model."""
     if not (settings := adapter_settings(name)):
-        yield str(name)
-        return
-    base, config = settings["base_model_name_or_path"], AutoConfig.from_pretrained(name)
-    try:
-        model = _base_model(base, adapted_class(settings), config)
-    except OSError as error:
-        raise OSError(f"{name} holds only adapters, and their base model {base} does not load: {error}") from error
-    expected = Record.read(Path(name)).data.get(BASE_MODEL)
-    if expected not in (None, fingerprint(frozen_weights(model))):
-        raise ValueError(f"{name} holds only adapters, and their base model {base} has changed since their training.")
+        return model_class.from_pretrained(str(name), **options)
+    merged = _peft().PeftModel.from_pretrained(_base_model(name, settings), name, torch_device="cpu").merge_and_unload()
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        merged = _peft().PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
         with naming_failure("the merged model", Path(folder)):
             merged.save_pretrained(folder)
-        yield folder
+        options["disable_mmap"] = True  # Windows cannot remove a file that stays mapped.
+        return model_class.from_pretrained(folder, **options)
 
 
-def _base_model(name: str, class_name: str, config: PreTrainedConfig) -> Any:
-    ours = (getattr(module, class_name) for module in OUR_HEADS if hasattr(module, class_name))
-    model_class = next(ours, None) or getattr(transformers, class_name)
-    with whole_model_at(name) as folder:
-        options = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "disable_mmap": folder != name}
-        return model_class.from_pretrained(folder, config=config, **options)
+def _base_model(name: str | Path, settings: dict[str, Any]) -> Any:
+    """The model that the adapters in `name` were trained on."""
+    base, class_name = settings["base_model_name_or_path"], adapted_class(settings)
+    model_class = getattr(next((own for own in OUR_HEADS if hasattr(own, class_name)), transformers), class_name)
+    config = AutoConfig.from_pretrained(name)
+    try:
+        model = load_whole(model_class, base, config=config, dtype=torch.float32, ignore_mismatched_sizes=True)
+    except OSError as error:
+        raise OSError(f"{name} holds only adapters, and their base model {base} does not load: {error}") from error
+    if Record.read(Path(name)).data.get(BASE_MODEL) not in (None, fingerprint(frozen_weights(model))):
+        raise ValueError(f"{name} holds only adapters, and their base model {base} has changed since their training.")
+    return model

@@ -20,7 +20,7 @@ from ..quantization.quantizing import quantize
 from ..tokenization.counting import is_lower_case
 from ..tokenization.damaged_files import TOKENIZER_CHECKS, FileChecks, naming_damaged_files, read_json_object
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
-from .adapters import adapted_class, adapter_settings, whole_model_at
+from .adapters import adapted_class, adapter_settings, load_whole
 
 WEIGHT_CHECKS: FileChecks = {
     "*.safetensors": partial(safe_open, framework="pt"),
@@ -118,12 +118,8 @@ def load_for_training(
         return auto_class.from_config(config, dtype=torch.float32)
     # A file that stayed mapped could not be replaced on Windows, and the run may replace this one.
     options = {"dtype": torch.float32, "disable_mmap": True, "ignore_mismatched_sizes": new_head}
-    with (
-        naming_damaged_files(name, WEIGHT_CHECKS),
-        whole_model_at(name) as folder,
-        patch_environment(fsdp_cpu_ram_efficient_loading="false"),
-    ):
-        model, info = auto_class.from_pretrained(folder, config=config, output_loading_info=True, **options)
+    with naming_damaged_files(name, WEIGHT_CHECKS), patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+        model, info = load_whole(auto_class, name, config=config, output_loading_info=True, **options)
     for key, *_ in info["mismatched_keys"]:
         if key.startswith(model.base_model_prefix + "."):
             raise ValueError(f"The config does not fit the saved tensor {key}.")
@@ -139,15 +135,15 @@ def load_trained(auto_class: Any, name: str | Path, config: Any = None, int8: bo
         if is_int8(config):
             raise ValueError(f"{name} is an int8 model, so its matmuls cannot be in bfloat16. Leave out --bf16.")
         options.setdefault("dtype", torch.float32)  # Only the matmuls are narrow, whatever type the file has.
-    with naming_damaged_files(name, WEIGHT_CHECKS), whole_model_at(name) as folder:
-        if folder != str(name):  # Windows cannot remove a temporary file that stays mapped.
-            options["disable_mmap"] = True
-        model, info = auto_class.from_pretrained(folder, config=config, output_loading_info=True, **options)
+    with naming_damaged_files(name, WEIGHT_CHECKS):
+        model, info = load_whole(auto_class, name, config=config, output_loading_info=True, **options)
     missing = sorted(key for key in info["missing_keys"] if not key.endswith("mask_emb") or model.can_generate())
     if missing:
         saved = (config.architectures or ["model"])[0]
         raise ValueError(f"{name} is a {saved} and lacks the weights of {type(model).__name__}, such as {missing[0]}.")
-    return model if is_int8(config) else quantize(model) if int8 else model.to(device)
+    if is_int8(config):
+        return model
+    return quantize(model) if int8 else model.to(device)
 
 
 def default_device() -> torch.device:
