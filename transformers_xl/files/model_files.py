@@ -85,13 +85,13 @@ def _first_weights(folder: Path, present: Collection[str], *preferred: str) -> s
         if name in present:
             return {name}
         if (index := f"{name}.index.json") in present:
-            return {index, *filter(WEIGHTS.fullmatch, _settings(folder / index).get("weight_map", {}).values())}
+            return {index, *filter(WEIGHTS.fullmatch, read_settings(folder / index).get("weight_map", {}).values())}
     return set()
 
 
 def _remote_code(folder: Path) -> set[str]:
     """The modules that the configs' `auto_map` names, and those that they import."""
-    maps = [_settings(folder / name).get("auto_map") for name in ("config.json", "tokenizer_config.json")]
+    maps = [read_settings(folder / name).get("auto_map") for name in ("config.json", "tokenizer_config.json")]
     return _code_files(folder, re.findall(r'"(\w+)\.\w+"', json.dumps(maps)))
 
 
@@ -100,8 +100,8 @@ def _code_files(folder: Path, modules: Collection[str]) -> set[str]:
     return {Path(file).name for module in found for file in (str(module), *get_relative_import_files(module))}
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    """A missing or damaged JSON file names no other files."""
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON object that lists other files. One that is missing or damaged lists none."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .model_files import read_settings
 from .saving import files_in
 
 RECORD = "run_record.json"
@@ -77,10 +78,7 @@ def write_manifest(staged: Path) -> None:
 
 def listed(folder: Path) -> dict[str, str]:
     """A signature by relative path. A folder without a readable manifest has an empty one."""
-    try:
-        return dict(json.loads((folder / MANIFEST).read_bytes()))
-    except (FileNotFoundError, ValueError):
-        return {}
+    return read_settings(folder / MANIFEST)
 
 
 def written_by_us(folder: Path) -> set[str]:

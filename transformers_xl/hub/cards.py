@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import EvalResult, HfApi, ModelCard, ModelCardData
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -23,42 +23,43 @@ _WORDS = (
     "print([model.config.id2label[classes[inputs.word_to_tokens(word).start]] for word in range(len(words))])"
 )
 _CHOICES = 'inputs = tokenizer(["Water is"] * 2, ["wet", "dry"], padding=True, truncation=True, return_tensors="pt")'
-# The part of a class's name that tells its head: pipeline tag, Auto class, and the end of the snippet.
-HEADS = {
-    "LMHead": (
+
+
+class Head(NamedTuple):
+    pipeline_tag: str
+    auto_class: str
+    usage: str
+    """The end of the snippet."""
+
+
+HEADS = {  # By the part of a class's name that tells its head.
+    "LMHead": Head(
         "text-generation",
         "AutoModelForCausalLM",
         'inputs = tokenizer("the", add_special_tokens=False, return_tensors="pt")\n'
         "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20, do_sample=True)[0]))",
     ),
-    "SequenceClassification": (
+    "SequenceClassification": Head(
         "text-classification",
         "AutoModelForSequenceClassification",
         f"{_TEXT}\nprint(model(**inputs).logits, model.config.id2label)",
     ),
-    "TokenClassification": (
-        "token-classification",
-        "AutoModelForTokenClassification",
-        _WORDS,
-    ),
-    "MultipleChoice": (
+    "TokenClassification": Head("token-classification", "AutoModelForTokenClassification", _WORDS),
+    "MultipleChoice": Head(
         "multiple-choice",
         "AutoModelForMultipleChoice",
         f"{_CHOICES}\nprint(model(**{{name: rows[None] for name, rows in inputs.items()}}).logits)",
     ),
-    "QuestionAnswering": (
+    "QuestionAnswering": Head(
         "question-answering",
         "AutoModelForQuestionAnswering",
         "# Importing transformers_xl registers this pipeline, and the model's own head.\n"
         'answer = pipeline("question-answering", model=model, tokenizer=tokenizer)\n'
         'print(answer(question="Where is the mill?", context="The mill stands on the river."))',
     ),
-    "": ("feature-extraction", "AutoModel", 'print(model(model.dummy_inputs["input_ids"]).last_hidden_state.shape)'),
 }
-_FROM_IDS = {
-    True: 'print(model.generate(model.dummy_inputs["input_ids"][:1, :1] * 0, max_new_tokens=20, do_sample=True))',
-    False: "print(model.config)",
-}
+BODY = Head("feature-extraction", "AutoModel", 'print(model(model.dummy_inputs["input_ids"]).last_hidden_state.shape)')
+_FROM_IDS = 'print(model.generate(model.dummy_inputs["input_ids"][:1, :1] * 0, max_new_tokens=20, do_sample=True))'
 _HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _MODEL_ID_LINE = re.compile(r"^model_id = .*$", re.MULTILINE)
 
@@ -78,7 +79,7 @@ def model_card(
 ) -> ModelCard:
     """A card for a saved model. `base_model` and `dataset` go into the metadata only if they are Hub ids."""
     architecture = (config.architectures or [""])[0]
-    pipeline_tag = next(head[0] for part, head in HEADS.items() if part in architecture)
+    head = next((head for part, head in HEADS.items() if part in architecture), BODY)
     family, paper = FAMILIES.get(config.model_type, (config.model_type, None))
     name = one_line(Path(model_id).resolve().name)
     numbers = {key: value for key, value in (results or {}).items() if isinstance(value, (int, float))}
@@ -88,12 +89,12 @@ def model_card(
     positive = {key: value for key, value in (results or {}).items() if key == "positive_class"}
     shown = {"average_precision": f"average_precision of {one_line(*positive.values())}"} if positive else {}
     measured = [
-        EvalResult(pipeline_tag, dataset or "custom", dataset_name, metric, value, metric_name=shown.get(metric))
+        EvalResult(head.pipeline_tag, dataset or "custom", dataset_name, metric, value, metric_name=shown.get(metric))
         for metric, value in numbers.items()
     ]
     data = ModelCardData(
         library_name="transformers",
-        pipeline_tag=pipeline_tag,
+        pipeline_tag=head.pipeline_tag,
         tags=[config.model_type, *([f"arxiv:{paper}"] if paper else [])],
         base_model=base_model if base_model and is_hub_id(base_model) else None,
         datasets=[dataset] if dataset else None,
@@ -102,13 +103,10 @@ def model_card(
     )
     sections = [
         f"# {as_text(name)}",
-        f"{as_text(family)} for {pipeline_tag.replace('-', ' ')}. {as_text(origin)}".strip(),
+        f"{as_text(family)} for {head.pipeline_tag.replace('-', ' ')}. {as_text(origin)}".strip(),
     ]
-    lacking = []
-    if config.model_type == "xlnet":
-        lacking = what_stock_lacks(config.to_dict()) + ["a tokenizer that keeps accents"] * keeps_accents
-    lacking = ["its int8 layers"] if is_int8(config) else lacking
-    sections += ["## Use", f"```python\n{_snippet(config, architecture, model_id, has_tokenizer, bool(lacking))}\n```"]
+    lacking = _what_needs_the_package(config, keeps_accents)
+    sections += ["## Use", f"```python\n{_snippet(config, head, model_id, has_tokenizer, bool(lacking))}\n```"]
     if lacking:
         sections += [f"Keep the import. Plain transformers refuses this model, which needs {' and '.join(lacking)}."]
     if numbers:
@@ -164,21 +162,28 @@ def _model_id_line(model_id: str) -> str:
     return "model_id = " + repr(model_id).replace("`", r"\x60")
 
 
-def _snippet(
-    config: PreTrainedConfig, architecture: str, model_id: str, has_tokenizer: bool, needs_package: bool
-) -> str:
-    _, auto_class, ending = next(head for part, head in HEADS.items() if part in architecture)
+def _what_needs_the_package(config: PreTrainedConfig, keeps_accents: bool) -> list[str]:
+    if is_int8(config):
+        return ["its int8 layers"]
+    if config.model_type != "xlnet":
+        return []
+    return what_stock_lacks(config.to_dict()) + (["a tokenizer that keeps accents"] if keeps_accents else [])
+
+
+def _snippet(config: PreTrainedConfig, head: Head, model_id: str, has_tokenizer: bool, needs_package: bool) -> str:
+    loaded, usage = {"model": head.auto_class, "tokenizer": "AutoTokenizer"}, head.usage
     if not has_tokenizer:
-        ending = (
-            "# This model has no tokenizer, so it takes token ids.\n" + _FROM_IDS[auto_class == "AutoModelForCausalLM"]
-        )
-    needs_package |= "pipeline(" in ending
+        del loaded["tokenizer"]
+        usage = "# This model has no tokenizer, so it takes token ids.\n"
+        usage += _FROM_IDS if head is HEADS["LMHead"] else "print(model.config)"
+    names = list(loaded.values())
+    if "pipeline(" in usage:
+        names, needs_package = [*names, "pipeline"], True
     remote = ", trust_remote_code=True" if config.model_type == "transfo-xl" and not needs_package else ""
-    names = [auto_class, *["AutoTokenizer"] * has_tokenizer, *["pipeline"] * ("pipeline(" in ending)]
-    lines = ["import transformers_xl"] * needs_package + [f"from transformers import {', '.join(names)}", ""]
-    lines += [_model_id_line(model_id), f"model = {auto_class}.from_pretrained(model_id{remote})"]
-    lines += [f"tokenizer = AutoTokenizer.from_pretrained(model_id{remote})"] * has_tokenizer
-    return "\n".join([*lines, ending])
+    lines = ["import transformers_xl"] if needs_package else []
+    lines += [f"from transformers import {', '.join(names)}", "", _model_id_line(model_id)]
+    lines += [f"{name} = {auto_class}.from_pretrained(model_id{remote})" for name, auto_class in loaded.items()]
+    return "\n".join([*lines, usage])
 
 
 def _table(header: Sequence[str], rows: Mapping[str, object]) -> str:

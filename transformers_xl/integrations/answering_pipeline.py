@@ -37,8 +37,8 @@ class QuestionAnsweringPipeline(Pipeline):
         return super().__call__(inputs, **options)
 
     def _sanitize_parameters(self, top_k: int | None = None, **options: object) -> tuple[object, ...]:
-        for name in options.keys() - {"max_seq_len", "doc_stride", "max_answer_len", "handle_impossible_answer"}:
-            raise TypeError(f"The question-answering pipeline has no option {name!r}.")
+        if unknown := options.keys() - {"max_seq_len", "doc_stride", "max_answer_len", "handle_impossible_answer"}:
+            raise TypeError(f"The question-answering pipeline has no option {min(unknown)!r}.")
         return options, options, options | ({} if top_k is None else {"top_k": top_k})
 
     def _runner(

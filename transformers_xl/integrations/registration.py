@@ -1,4 +1,4 @@
-"""What importing this package adds to other libraries, or replaces in them. `REPLACEMENTS` lists all of it."""
+"""What importing this package changes in other libraries: `REPLACEMENTS`, and one public hook of PyTorch."""
 
 import inspect
 import warnings

@@ -39,7 +39,7 @@ def by_name_or_number(header: Sequence[str], columns: Columns) -> dict[str, int]
 
 def check_columns(place: str, header: Sequence[str], columns: Columns, advice: str = "") -> None:
     found = by_name_or_number(header, columns)
-    for field in (field for field in columns if field not in found):
+    if field := next((field for field in columns if field not in found), None):
         shown = ", ".join(repr(name[:40]) for name in header[:20])
         kind = field.partition(" ")[0]  # Several label columns are the fields `label 1`, `label 2` and so on.
         flag = f" Give {FLAGS[kind]} a name, or a number from 1." if kind in FLAGS else ""
@@ -51,7 +51,8 @@ def check_columns(place: str, header: Sequence[str], columns: Columns, advice: s
 def as_text(value: object, place: str) -> str:
     """A column with gaps is often saved as floats, with NaN for a gap and 1.0 for the label 1."""
     if isinstance(value, (list, dict, bytes)):
-        advice = " For several labels, use --task multi-label or token-classification." * isinstance(value, list)
+        is_list = isinstance(value, list)
+        advice = " For several labels, use --task multi-label or token-classification." if is_list else ""
         raise ValueError(f"{place} must be one text or number, not a {type(value).__name__}.{advice}")
     if value is None or value != value:
         return ""

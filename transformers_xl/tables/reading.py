@@ -52,8 +52,8 @@ class Rows:
     def _frame_rows(self) -> Iterator[dict[str, Any]]:
         """An index that has a name is a column too. It comes last, so that the others keep their numbers."""
         frame, names = self.rows, list(map(str, self.rows.columns))
-        for name in (name for name in names if names.count(name) > 1):
-            raise ValueError(f"{self} has the column {name!r} twice.")
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"{self} has the column {repeated[0]!r} twice.")
         levels = [name for name in frame.index.names if name is not None and str(name) not in names]
         columns = [*(column for _, column in frame.items()), *map(frame.index.get_level_values, levels)]
         return (dict(zip([*names, *levels], cells, strict=True)) for cells in zip(*columns, strict=True))

@@ -67,10 +67,11 @@ def plain(value: object) -> Any:
 
 def _write_json(path: Path, records: Iterable[Record], is_array: bool) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        file.write("[\n" * is_array)
+        opening, separator, closing = ("[\n", ",\n", "\n]\n") if is_array else ("", "\n", "\n")
+        file.write(opening)
         for index, record in enumerate(records):
-            file.write(("," * is_array + "\n") * (index > 0) + json.dumps(plain(record), ensure_ascii=False))
-        file.write("\n" + "]\n" * is_array)
+            file.write((separator if index else "") + json.dumps(plain(record), ensure_ascii=False))
+        file.write(closing)
 
 
 class _Spool:

@@ -97,7 +97,7 @@ def whole_checkpoint(path: Path) -> Checkpoint | None:
         candidates = [older for older in checkpoints_in(path.parent) if older.age[1] <= asked.age[1]]
         candidates.sort(key=lambda checkpoint: checkpoint.age[1], reverse=True)
     else:  # A run's folder, or a checkpoint under another name.
-        candidates = checkpoints_in(path) or [asked] * (path / STATE).exists()
+        candidates = checkpoints_in(path) or ([asked] if (path / STATE).exists() else [])
     runs = [checkpoint.record.run for checkpoint in candidates if (checkpoint.path / STATE).exists()]
     whole = {}
     for checkpoint in candidates:
@@ -125,7 +125,8 @@ def remove_old_checkpoints(folder: Path, record: Record, best: str | None, limit
     own = [one for one in found if one.record.run == record.run and (one.path / STATE).exists()]
     needed = own[:1] + [one for one in own[1:] if one.path.name == Path(best or "").name]
     spare = [one for one in own if one not in needed]
-    kept = needed + spare[: max(0, limit - len(needed)) if limit and limit > 0 else None]
+    if limit and limit > 0:
+        spare = spare[: max(0, limit - len(needed))]
     for checkpoint in reversed(found):
-        if checkpoint not in kept and (record.job or checkpoint in own):
+        if checkpoint not in needed + spare and (record.job or checkpoint in own):
             remove(folder, checkpoint.files())

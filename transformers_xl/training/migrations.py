@@ -73,12 +73,13 @@ def upgraded(checkpoint: Checkpoint) -> tuple[Record, Conventions]:
         arguments, batch = _pickled_arguments(checkpoint.path)
         record = replace(record, arguments=arguments, batch=batch, kept={"only_looks_up": True})
     is_early = record.format < 3
+    unchecked: tuple[str, ...] = ("test set",) if "test data" in record.data else ()
     conventions = Conventions(
         preset_fields=None if record.job else FIRST_PRESET_FIELDS,
         only_looks_up=record.kept.get("only_looks_up", is_early),
         detects_spelling=is_early,
         keeps_data_apart=not is_early,
-        unchecked_data=("validation data", "test set") if is_early else ("test set",) * ("test data" in record.data),
+        unchecked_data=("validation data", "test set") if is_early else unchecked,
         holds_out_for_no_answer=not is_early,
         trains_shifting_bias=not is_early,
         lacks_cut_share=settings.exists() and b'"cut_symbols":' in settings.read_bytes(),
@@ -118,8 +119,9 @@ def _pickled_arguments(checkpoint: Path) -> tuple[dict[str, Any], int]:
 
 def fit_to_sharded_state(model: Any, record: Record) -> None:
     """FSDP and DeepSpeed match their saved tensors by name and shape, so XLNet must have the form that it had then."""
-    for attention in attention_modules(model).values() if record.format == 2 else ():
-        use_linear_layers(attention)
+    if record.format == 2:
+        for attention in attention_modules(model).values():
+            use_linear_layers(attention)
 
 
 def upgrade_optimizer_state(optimizer: Optimizer, *unused: object) -> None:

@@ -115,10 +115,11 @@ class Run:
         self.record = replace(stored, job=job, data=dict(stored.data), kept=dict(stored.kept))
         self._in_memory = [name for name in tables if not isinstance(options.get(name, ""), (str, os.PathLike))]
         self.record.options = self._described(own)
-        for name in (name for name in tables if name not in options and stored.options.get(name) == IN_MEMORY):
-            raise ValueError(f"This run's {name} was a Python object, which is not stored. Pass it again to resume.")
+        if lost := [name for name in tables if name not in options and stored.options.get(name) == IN_MEMORY]:
+            raise ValueError(f"This run's {lost[0]} was a Python object, which is not stored. Pass it again to resume.")
         self.record.given = settings.storable(self.given)
         self._applied: list[str] = []
+        self._has_new_length = False
         if stored.job:  # An option that is newer than the record had its default.
             changed = settings.differences({**defaults, **stored.options}, self.record.options, own)
             self._accept(changed, refused=changed.keys() - set(may_change))
@@ -225,21 +226,24 @@ class Run:
         self._refuse_ignored_arguments(made)
         self.record.arguments = settings.storable(merged)
         self.record.batch = made.train_batch_size * made.gradient_accumulation_steps * made.world_size
-        self._resized = False
         if batch:
-            names = [name for name in settings.storable(self._typed) if self._stored.job or name in stored]
-            before = {name: stored.get(name, settings.default_of(name)) for name in (*names, *settings.LENGTH)}
-            changed = settings.differences(before, merged, names)
-            fixed = list(settings.FIXED)
-            if made.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # These keep the rate as their state.
-                fixed.append("learning_rate")
-            if self.record.batch != batch:
-                changed["batch"] = f"the batch, over all processes, was {batch} and is now {self.record.batch}"
-                fixed += [] if made.ignore_data_skip else ["batch"]
-            self._accept(changed, refused=fixed)
-            self._resized = any(before[name] != getattr(made, name) for name in settings.LENGTH)
+            self._check_changed_arguments(merged, batch)
         set_seed(made.seed)
         return made
+
+    def _check_changed_arguments(self, merged: Mapping[str, Any], stored_batch: int) -> None:
+        made, stored = self.arguments, self._stored.arguments
+        names = [name for name in settings.storable(self._typed) if self._stored.job or name in stored]
+        before = {name: stored.get(name, settings.default_of(name)) for name in (*names, *settings.LENGTH)}
+        changed, fixed = settings.differences(before, merged, names), list(settings.FIXED)
+        if made.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # These keep the rate as their state.
+            fixed.append("learning_rate")
+        if self.record.batch != stored_batch:
+            changed["batch"] = f"the batch, over all processes, was {stored_batch} and is now {self.record.batch}"
+            if not made.ignore_data_skip:
+                fixed.append("batch")
+        self._accept(changed, refused=fixed)
+        self._has_new_length = any(before[name] != getattr(made, name) for name in settings.LENGTH)
 
     def _refuse_ignored_arguments(self, made: TrainingArguments) -> None:
         typed, metric = self._typed, made.metric_for_best_model
@@ -271,7 +275,7 @@ class Run:
     def finished_results(self) -> Results | None:
         """The results in the folder, if they came from the checkpoint that the run goes on from."""
         final = Record.read(self.folder)
-        is_finished = self._found and not self._resized and (self.folder / "config.json").exists()
+        is_finished = self._found and not self._has_new_length and (self.folder / "config.json").exists()
         is_finished = is_finished and (final.run, final.serial) == (self._stored.run, self._stored.serial)
         results = processes.from_all(final.results if is_finished else None)
         return results[0] if all(results) else None
@@ -304,13 +308,9 @@ class Run:
         try:
             outcome = trainer.train(resume_from_checkpoint=self.checkpoint)
         except Interrupted as stop:
-            words = ["transformers-xl", str(self.record.job), "--output-dir", str(self.folder)]
-            words += ["--resume-from-checkpoint", *["--push-to-hub"] * self.arguments.push_to_hub]
-            words += ["--public"] * self.options["public"]
             if self.arguments.save_only_model:  # Such a checkpoint cannot be resumed.
                 raise
-            launcher = " with the same launcher" * (self.arguments.world_size > 1)
-            raise Interrupted(f"{stop} To go on{launcher}: {command_line(words)}", stop.signal_number) from None
+            raise Interrupted(f"{stop} {self._how_to_go_on()}", stop.signal_number) from None
         self.staging = self._resources.enter_context(processes.staging_in(self.folder, trainer.is_writer))
         trainer.sharding.end()
         if self.finished_results is not None:
@@ -321,6 +321,13 @@ class Run:
             "train_loss": outcome.training_loss or (logged[-1] if logged else None),  # No step may have been left.
             "train_seconds": outcome.metrics["train_runtime"],
         }
+
+    def _how_to_go_on(self) -> str:
+        words = ["transformers-xl", str(self.record.job), "--output-dir", str(self.folder), "--resume-from-checkpoint"]
+        unstored = {"--push-to-hub": self.arguments.push_to_hub, "--public": self.options["public"]}
+        words += [word for word, is_given in unstored.items() if is_given]
+        launcher = " with the same launcher" if self.arguments.world_size > 1 else ""
+        return f"To go on{launcher}: {command_line(words)}"
 
     def finish(self, trainer: BaseTrainer, results: Results, scores: Mapping[str, Any]) -> Results:
         """Save the model with its card, results and loss curve. Push last, so that a failed push loses nothing."""

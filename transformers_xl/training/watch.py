@@ -23,10 +23,6 @@ MAX_SKIPPED_STEPS = 50
 """Each skip halves float16's loss scale, so a loss that overflows this often in a row is not the scale's fault."""
 
 
-class Diverged(FloatingPointError):
-    """The loss or the weights are not finite."""
-
-
 class Interrupted(KeyboardInterrupt):
     """A signal ended the run, after a checkpoint."""
 
@@ -113,7 +109,7 @@ class Watch(TrainerCallback):
 
     def fail(self, what: str) -> None:
         step = self.trainer.state.global_step
-        raise Diverged(f"{what} not finite at step {step}. Try a lower --learning-rate. {self.what_is_kept}.")
+        raise FloatingPointError(f"{what} not finite at step {step}. Try a lower --learning-rate. {self.what_is_kept}.")
 
     def check_weights(self) -> None:
         model: Any = self.trainer.model
