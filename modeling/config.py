@@ -67,6 +67,7 @@ class RecurrentConfig(PrivatePushes, PreTrainedConfig):
             raise ValueError(f"d_model must be even, half for sines and half for cosines, not {self.d_model}.")
         if self.segment_len is not None and self.segment_len < 3:
             raise ValueError(f"segment_len must be at least 3, not {self.segment_len}.")
+        self._require_one_of("segment_pooling", None, "max", "mean")
         if self.mem_len is not None and self.mem_len < 0:
             raise ValueError(f"mem_len must not be negative, but is {self.mem_len}.")
 

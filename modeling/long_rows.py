@@ -32,8 +32,17 @@ from .outputs import BaseOutput, LogitsOutput
 from .padding import padding_first
 from .remote_code import is_shipped
 
-CLOSING_LEN = 2
-"""XLNet's `<sep>` `<cls>`."""
+
+class Repeated(NamedTuple):
+    """How many of a row's first and last tokens, such as XLNet's `<sep>` `<cls>`, are in each of its segments."""
+
+    opening: int = 0
+    closing: int = 0
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> "Repeated":
+        """For a sequence classifier."""
+        return cls(*config.repeated_tokens or (0, 2)) if config.model_type == "xlnet" else cls()
 
 
 class Rows(NamedTuple):
@@ -108,14 +117,15 @@ def read_rows(body: PreTrainedModel, inputs: Inputs, hints: Hints, segment_len: 
     segment_len = segment_len_for(body, inputs.rows, segment_len)
     if segment_len is None:
         return read_once(body, inputs, hints)
-    return read_whole(lambda one: read_once(body, one), Segments(body, inputs, segment_len, 0, is_tracing()))
+    return read_whole(lambda one: read_once(body, one), Segments(body, inputs, segment_len, Repeated(), is_tracing()))
 
 
 def read_own_rows(
     body: PreTrainedModel, forward: Callable[..., BaseOutput], inputs: Inputs, segment_len: int
 ) -> BaseOutput:
     """The same for a base model that is called without a head. It cuts a text as its sequence classifier does."""
-    segments = Segments(body, inputs, segment_len, CLOSING_LEN * (body.config.attn_type == "bi"), is_tracing())
+    repeated = Repeated.of(body.config) if body.config.attn_type == "bi" else Repeated()
+    segments = Segments(body, inputs, segment_len, repeated, is_tracing())
     return read_whole(
         lambda one: forward(body, one.rows.input_ids, **one.keywords(), segment_len=-1, return_dict=True), segments
     )
@@ -172,20 +182,19 @@ class Segments:
     """A batch of long rows [B, L], as N segments of S slots. A segment that is not full has its padding on the right.
 
     Args:
-        closing_len: How many of a row's last tokens (XLNet's `<sep>` `<cls>`) close each of its segments.
         one_shape: Fill up the last segment, which suits a compiled model.
     """
 
     @not_compiled
-    def __init__(self, body: PreTrainedModel, inputs: Inputs, segment_len: int, closing_len: int, one_shape: bool):
-        if segment_len <= closing_len:
-            raise ValueError(f"segment_len must leave room for text beside {closing_len} closing tokens.")
+    def __init__(self, body: PreTrainedModel, inputs: Inputs, segment_len: int, repeated: Repeated, one_shape: bool):
+        if segment_len <= (repeated_len := sum(repeated)):
+            raise ValueError(f"segment_len must leave room for text beside {repeated_len} special tokens.")
         if body.config.output_attentions if inputs.output_attentions is None else inputs.output_attentions:
             raise ValueError(
                 "output_attentions needs an input that is read in one piece, but this one is read in segments of "
                 f"{segment_len}. Pass segment_len=-1 to a base or language model, or leave the config's unset."
             )
-        if closing_len:
+        if repeated_len:
             for name in inputs.keywords().keys() & {"perm_mask", "target_mapping", "target_positions", "input_q"}:
                 raise ValueError(f"{name} cannot be used with an input that is longer than the config's segment_len.")
             if inputs.mem_len is None:  # XLNet's None would keep the whole document.
@@ -198,17 +207,19 @@ class Segments:
                 check_shape(name, getattr(rows, name), batch, length)
         resets = None if rows.resets is None else _on_tokens(check_resets(rows.resets, tokens), mask)
         self.rows = rows._replace(resets=resets, perm_mask=_checked_perm_mask(rows.perm_mask, mask))
-        self.inputs, self.length, self.one_shape, self.step = inputs, length, one_shape, segment_len - closing_len
+        self.inputs, self.length, self.one_shape, self.step = inputs, length, one_shape, segment_len - repeated_len
 
         lengths = mask.sum(dim=1, keepdim=True)
-        text_len = (lengths - closing_len).clamp(min=0)
+        text_len = (lengths - repeated_len).clamp(min=0)
         longest = _longest_in_any_process(body, max(1, int(text_len.max())), device)
         starts, slots = torch.arange(0, longest, self.step, device=device), torch.arange(segment_len, device=device)
-        self.last_len = segment_len if one_shape else min(longest - (len(starts) - 1) * self.step + closing_len, length)
+        last_text_len = longest - (len(starts) - 1) * self.step
+        self.last_len = segment_len if one_shape else min(last_text_len + repeated_len, length)
         self.text_lengths = (text_len - starts).clamp(0, self.step)
-        """[B, N] each segment's tokens, without the closing ones. It is 0 where a row has ended."""
+        """[B, N] each segment's tokens, without the repeated ones. It is 0 where a row has ended."""
         own_len, has_text = self.text_lengths[..., None], (self.text_lengths > 0) | (starts == 0)
-        places = torch.where(slots < own_len, starts[:, None] + slots, text_len[..., None] + slots - own_len)
+        in_text = starts[:, None] * (slots >= repeated.opening) + slots
+        places = torch.where(slots < repeated.opening + own_len, in_text, text_len[..., None] + slots - own_len)
         self.is_token = (places < lengths[..., None]) & has_text[..., None]
         # [B, N, S] where each slot lies in the given rows. Padding repeats the last token.
         self.positions = padding_first(~mask).gather(1, places.flatten(1).minimum((lengths - 1).clamp(min=0)))
@@ -261,7 +272,7 @@ class Segments:
             places, length = by_position if index % 2 else by_target
             whole = parts[0].new_zeros(len(parts[0]), length + 1, parts[0].shape[2])  # The last slot takes the padding.
             rows = torch.arange(len(whole), device=whole.device)[:, None]
-            for part, own_places in zip(parts, places, strict=True):  # Closing tokens get their last segment's states.
+            for part, own_places in zip(parts, places, strict=True):  # Repeated tokens get the last segment's states.
                 whole[rows, own_places[:, : part.shape[1]].to(whole.device)] = part
             results.append(whole[:, :length].contiguous())
         return results

@@ -79,7 +79,7 @@ class SegmentedOutput(LogitsOutput):
     segment_logits: Tensor | None = None
     """[B, N, num_labels] what `logits` was pooled from."""
     segment_lengths: Tensor | None = None
-    """[B, N] each segment's tokens, without the closing ones. It is 0 where a row has ended."""
+    """[B, N] each segment's tokens, without the repeated special ones. It is 0 where a row has ended."""
 
 
 @dataclass

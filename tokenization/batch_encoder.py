@@ -5,8 +5,7 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-Text = str | Sequence[str]
-"""A text, or its words."""
+TextOrWords = str | Sequence[str]
 MAX_COMBINATIONS = 64
 """To truncate a pair, the backend combines each overflowing part of one text with each of the other."""
 
@@ -57,7 +56,7 @@ class BatchEncoder:
         """Whether the backend's own result has to be made again, a text at a time."""
         return False
 
-    def encode_text(self, plain: Tokenizer, text: Text, type_id: int) -> Encoding:
+    def encode_text(self, plain: Tokenizer, text: TextOrWords, type_id: int) -> Encoding:
         """One whole text, without special tokens."""
         return plain.encode(text, None, not isinstance(text, str), False)
 
@@ -65,14 +64,14 @@ class BatchEncoder:
         """The texts that go to the backend, which truncates them if they still have more than `room` tokens."""
         return [first, second]
 
-    def _is_long_pair(self, texts: Sequence[Text]) -> bool:
+    def _is_long_pair(self, texts: Sequence[TextOrWords]) -> bool:
         truncation = len(texts) == 2 and not self.keeps_overflow and self.backend.truncation
         if not truncation or truncation["strategy"] != "longest_first":
             return False
         return bool(len(texts[0]) * len(texts[1]) > MAX_COMBINATIONS * truncation["max_length"] ** 2)
 
 
-def _texts(item: Any, is_pretokenized: bool) -> Sequence[Text]:
+def _texts(item: Any, is_pretokenized: bool) -> Sequence[TextOrWords]:
     """The one or two texts of an input."""
     is_pair = not isinstance(item, str) and len(item) == 2 and not (is_pretokenized and isinstance(item[0], str))
     return item if is_pair else [item]

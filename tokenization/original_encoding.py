@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Encoding, Tokenizer
 
-from .batch_encoder import BatchEncoder, Text
+from .batch_encoder import BatchEncoder, TextOrWords
 
 WORD_START, UNKNOWN = "▁", "<unk>"
 COMMA_PENALTY = 100
@@ -81,7 +81,7 @@ class OriginalEncoder(BatchEncoder):
             return True
         return any(self._other_splits(encoding))
 
-    def encode_text(self, plain: Tokenizer, text: Text, type_id: int) -> Encoding:
+    def encode_text(self, plain: Tokenizer, text: TextOrWords, type_id: int) -> Encoding:
         encoding = super().encode_text(plain, text, type_id)
         encoding = self._edited(encoding, list(self._other_splits(encoding)), type_id=0)
         edits = list(self._split_commas(encoding))

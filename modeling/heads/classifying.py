@@ -5,11 +5,12 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..checks import HostCopy, is_tracing, not_compiled
 from ..fast.plan import Hints
-from ..long_rows import Inputs, Segments, is_sharded, read_rows, read_segments, segment_len_for
+from ..long_rows import Inputs, Repeated, Segments, is_sharded, read_rows, read_segments, segment_len_for
 from ..outputs import LogitsOutput, SegmentedOutput, passed_on
 from .losses import class_loss, classification_loss, one_per_row, only_where
 
@@ -29,7 +30,6 @@ def classify_rows(
     model: PreTrainedModel,
     read: Callable[[Inputs, Hints, bool], LogitsOutput],
     inputs: Inputs,
-    closing_len: int,
     labels: Tensor | None,
     num_items_in_batch: Tensor | int | None,
     output_segments: bool,
@@ -38,14 +38,13 @@ def classify_rows(
 
     Args:
         read: Gives the logits of one piece. Its last argument says whether that piece is a segment.
-        closing_len: How many of a text's last tokens (XLNet's `<sep>` `<cls>`) close each of its segments.
     """
     hints, segment_len = Hints(), segment_len_for(model, inputs.rows)
     targets = None if labels is None else HostCopy(one_per_row(labels), hints.transfer)
     if segment_len is None:
         output = read(inputs, hints, False)
     else:
-        segments = _segments(model, inputs, segment_len, closing_len, is_tracing())
+        segments = _segments(model, inputs, segment_len, is_tracing())
         # A compiled model keeps its ended rows, since each batch size would need a graph.
         outputs, _ = read_segments(lambda one: read(one, Hints(), True), segments, not segments.one_shape)
         output = _pooled(outputs, segments, model.config, output_segments)
@@ -55,7 +54,7 @@ def classify_rows(
 
 
 @not_compiled
-def _segments(model: PreTrainedModel, inputs: Inputs, segment_len: int, closing_len: int, one_shape: bool) -> Segments:
+def _segments(model: PreTrainedModel, inputs: Inputs, segment_len: int, one_shape: bool) -> Segments:
     if is_sharded(model):
         raise ValueError(
             "A sequence classifier cannot read an input longer than segment_len under FSDP or ZeRO 3: each process "
@@ -63,26 +62,38 @@ def _segments(model: PreTrainedModel, inputs: Inputs, segment_len: int, closing_
         )
     if inputs.rows.resets is not None:
         raise ValueError("resets cannot be used with an input that is longer than the config's segment_len.")
-    return Segments(model, inputs._replace(use_cache=True, use_mems=None), segment_len, closing_len, one_shape)
+    inputs = inputs._replace(use_cache=True, use_mems=None)
+    return Segments(model, inputs, segment_len, Repeated.of(model.config), one_shape)
+
+
+def pooling_of(config: PreTrainedConfig) -> str:
+    is_regression = config.problem_type == "regression" or config.num_labels == 1
+    return getattr(config, "segment_pooling", None) or ("mean" if is_regression else "max")
+
+
+def pool_segments(logits: Tensor, lengths: Tensor, pooling: str) -> Tensor:
+    """[B, N, classes] -> [B, classes]. `lengths` [B, N] is zero where a row has ended.
+
+    With `max` a class gets its highest logit, so one sentence counts wherever it lies. `mean` is weighted by length.
+    The last segment alone would not do, since the memory reaches only a few segments back.
+    """
+    if pooling == "max":
+        return logits.masked_fill(lengths[..., None] == 0, -torch.inf).amax(dim=1)
+    return (logits * (lengths / lengths.sum(dim=1, keepdim=True)).to(logits)[..., None]).sum(dim=1)
 
 
 @not_compiled
 def _pooled(
     outputs: list[list[Tensor]], segments: Segments, config: PreTrainedConfig, output_segments: bool
 ) -> SegmentedOutput:
-    """A class gets its highest logit in any segment, so evidence counts wherever it lies.
-
-    A regression gets the mean by length. The last segment alone would not do, since the memory reaches only a few
-    segments back.
-    """
     by_segment = torch.stack([parts[0] for parts in outputs], dim=1)
     lengths = segments.text_lengths.to(by_segment.device, copy=True)
     lengths[:, 0].clamp_(min=1)  # An empty text still has its first segment.
-    if config.problem_type == "regression" or config.num_labels == 1:
-        logits = (by_segment * (lengths / lengths.sum(dim=1, keepdim=True)).to(by_segment)[..., None]).sum(dim=1)
-    else:
-        logits = by_segment.masked_fill(lengths[..., None] == 0, -torch.inf).amax(dim=1)
+    logits = pool_segments(by_segment, lengths, pooling_of(config))
     hidden_states = tuple(segments.joined([parts[1:] for parts in outputs])) or None
-    if output_segments:
-        return SegmentedOutput(None, logits, None, hidden_states, segment_logits=by_segment, segment_lengths=lengths)
-    return SegmentedOutput(logits=logits, hidden_states=hidden_states)
+    if not output_segments:
+        return SegmentedOutput(logits=logits, hidden_states=hidden_states)
+    # DataParallel joins its replicas' outputs, so their shape may depend only on the padded length.
+    missing = len(range(0, segments.length - sum(Repeated.of(config)), segments.step)) - lengths.shape[1]
+    by_segment, lengths = F.pad(by_segment, (0, 0, 0, missing)), F.pad(lengths, (0, missing))
+    return SegmentedOutput(None, logits, None, hidden_states, segment_logits=by_segment, segment_lengths=lengths)

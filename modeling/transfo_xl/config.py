@@ -62,6 +62,8 @@ class TransfoXLConfig(RecurrentConfig):
         evaluation: The options that `evaluate` uses by default, where they differ from training: `tgt_len`, `mem_len`,
             `clamp_len`, `same_length`, `reset_documents`, `spelled_out`. `generate` and `score` use the first four.
         segment_len: If set, the model reads a longer input in segments of this length, with memory.
+        segment_pooling: Whether a sequence classifier takes the `max` or the `mean` of its segments' logits. By
+            default a class gets the first, and a regression the second.
         init: The distribution of new weights: `normal` or `uniform`.
         init_std: The standard deviation of the normal one.
         init_range: The bound of the uniform one.
@@ -108,6 +110,7 @@ class TransfoXLConfig(RecurrentConfig):
     tgt_len: int | None = None
     evaluation: dict[str, int | bool] | None = None
     segment_len: int | None = None
+    segment_pooling: str | None = None
     pad_token_id: int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = 0

@@ -211,7 +211,7 @@ class TransfoXLForSequenceClassification(TransfoXLPreTrainedModel):
             logits = self.score(take_positions(base.last_hidden_state, last[:, None])[:, 0])
             return LogitsOutput(logits=logits, **passed_on(base))
 
-        return classify_rows(self, read, inputs, 0, labels, num_items_in_batch, output_segments)
+        return classify_rows(self, read, inputs, labels, num_items_in_batch, output_segments)
 
 
 class TransfoXLForTokenClassification(TransfoXLPreTrainedModel):

@@ -53,6 +53,10 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
             and as inference must. Otherwise from the state at the true start, as transformers does.
         segment_len: If set, the base model and the sequence and token classifiers read a longer input in segments of
             this length, with memory. So does the language model, with `uni`.
+        segment_pooling: Whether a sequence classifier takes the `max` or the `mean` of its segments' logits. By
+            default a class gets the first, and a regression the second.
+        repeated_tokens: How many of a text's first and last tokens are in each of its segments. By default [0, 2],
+            for `<sep>` `<cls>`. BERT's layout needs [1, 1].
         pad_token_id: The id with which `generate` pads.
         bos_token_id: The id from which it starts without a prompt.
         eos_token_id: The id, or ids, at which it stops.
@@ -67,6 +71,8 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
     summary_activation: str | None = "tanh"  # type: ignore[assignment]
     soft_answer_start: bool = False
     segment_len: int | None = None
+    segment_pooling: str | None = None
+    repeated_tokens: list[int] | None = None
 
     def __post_init__(self, **kwargs: object) -> None:
         # Options of the authors' code, which published configs still list with these values.
@@ -124,5 +130,7 @@ class XLNetConfig(RecurrentConfig, stock.XLNetConfig):
         self._check_shared_fields()
         self._require_one_of("attn_type", "bi", "uni")
         self._require_one_of("summary_type", "last", "first", "mean", "cls_index", "attn")
+        if (counts := self.repeated_tokens) is not None and (len(counts) != 2 or min(counts) < 0 or not any(counts)):
+            raise ValueError(f"repeated_tokens must be two counts that are not both 0, such as [0, 2], not {counts}.")
         for name in ("summary_skips_padding", "uses_segment_ids"):
             self._require_one_of(name, True, False, None, "new", "unknown")

@@ -12,7 +12,7 @@ from ..fast.layer_kinds import is_bare
 from ..fast.plan import Hints
 from ..heads.classifying import classify_rows, classify_tokens
 from ..heads.losses import class_loss, one_per_row
-from ..long_rows import CLOSING_LEN, Inputs, Rows, read_once
+from ..long_rows import Inputs, Rows, read_once
 from ..outputs import LogitsOutput, head_of, passed_on
 from .config import XLNetConfig
 from .head_record import XLNetTaskHead, keep_record_in_state_dict, pooled_tokens, with_trained_segment_ids
@@ -69,9 +69,7 @@ class XLNetForSequenceClassification(XLNetTaskHead, stock.XLNetForSequenceClassi
         rows = Rows(input_ids, inputs_embeds, attention_mask, input_mask, token_type_ids, perm_mask, target_mapping)
         rows = with_trained_segment_ids(self, rows._replace(resets=resets))
         inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems, use_mems)
-        return classify_rows(
-            self, partial(_logits, self), inputs, CLOSING_LEN, labels, num_items_in_batch, output_segments
-        )
+        return classify_rows(self, partial(_logits, self), inputs, labels, num_items_in_batch, output_segments)
 
 
 class XLNetForMultipleChoice(XLNetTaskHead, stock.XLNetForMultipleChoice):

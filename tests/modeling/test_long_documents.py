@@ -111,3 +111,28 @@ def test_the_base_model_reads_as_its_classifier_does(cls, side):
     whole = tiny(cls, same_length=False).transformer(**batch)[0]
     close(model.transformer(**batch, segment_len=-1, return_dict=False)[0], whole)
     assert (whole[0] - expected[0]).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("cls", CLASSIFIERS)
+def test_the_config_says_how_segments_are_pooled(cls):
+    ids, length = tokens(1, 20), 18 if cls.__name__.startswith("XLNet") else 20
+    output = tiny(cls, segment_len=8)(ids, output_segments=True)
+    by_token = output.segment_logits[0].repeat_interleave(output.segment_lengths[0], dim=0)
+    assert len(by_token) == length
+    close(output.logits[0], by_token.amax(dim=0))
+    close(tiny(cls, segment_len=8, segment_pooling="mean")(ids).logits[0], by_token.mean(dim=0))
+
+
+def test_the_shape_of_the_segments_depends_only_on_the_padded_length():
+    model = tiny(xl.XLNetForSequenceClassification, segment_len=8)
+    short, full = (model(**padded([tokens(length)], "right", 30), output_segments=True) for length in (9, 30))
+    assert short.segment_logits.shape == full.segment_logits.shape
+    assert short.segment_lengths.tolist() == [[6, 1, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_first_token_can_open_every_segment(side):
+    model, ids = tiny(CLASSIFIERS[0], segment_len=8, repeated_tokens=[1, 1], summary_type="first"), tokens(1, 12)
+    first = model(ids[:, [*range(7), -1]])
+    expected = torch.maximum(first.logits, model(ids[:, [0, *range(7, 12)]], mems=first.mems).logits)
+    close(model(**padded([ids[0], tokens(30)], side)).logits[:1], expected)

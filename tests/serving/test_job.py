@@ -13,7 +13,8 @@ import sys
 import onnxruntime
 import pytest
 import torch
-from helpers import ROOT, cli_error, run_cli, saved_with_tokenizer, story, tiny
+import transformers as hf
+from helpers import ROOT, cli_error, run_cli, saved_with_tokenizer, shared, story, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import transformers_xl as xl
@@ -80,6 +81,18 @@ TASKS = {  # The training rows, and the inputs to predict for.
 XLNET, TRANSFO_XL, LONG = xl.XLNetLMHeadModel, xl.TransfoXLLMHeadModel, {"long_documents": True}
 
 
+def saved_base(cls, folder):
+    if cls in (XLNET, TRANSFO_XL):
+        return saved_with_tokenizer(cls, folder, n_layer=2)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(story(40).split()))]
+    hf.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "hidden_dim": 16, "num_attention_heads": 2}
+    cls(cls.config_class(vocab_size=len(words), num_hidden_layers=1, initializer_range=0.3, **sizes)).save_pretrained(
+        folder
+    )
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "cls, task, options",
@@ -93,6 +106,8 @@ XLNET, TRANSFO_XL, LONG = xl.XLNetLMHeadModel, xl.TransfoXLLMHeadModel, {"long_d
         (XLNET, "squad_v2", {"qa_head": "beam"}),
         (XLNET, "squad", {"qa_head": "simple", "doc_stride": 3}),
         (XLNET, "multiple-choice", {}),
+        (hf.BertModel, "classification", LONG),
+        (hf.DistilBertModel, "multi-label", LONG),
         (TRANSFO_XL, "pairs", {}),
         (TRANSFO_XL, "regression", LONG),
         (TRANSFO_XL, "token-classification", {}),
@@ -100,7 +115,7 @@ XLNET, TRANSFO_XL, LONG = xl.XLNetLMHeadModel, xl.TransfoXLLMHeadModel, {"long_d
 )
 def test_the_snippet_gives_the_answers_of_predict(cls, task, options, tmp_path, capsys):
     (rows, inputs), tuned, folder = TASKS[task], tmp_path / "tuned", tmp_path / "served"
-    base, train_file = saved_with_tokenizer(cls, tmp_path / "base", n_layer=2), write_rows(tmp_path / "a.jsonl", rows)
+    base, train_file = saved_base(cls, tmp_path / "base"), write_rows(tmp_path / "a.jsonl", rows)
     if task == "pairs":
         task, options = "classification", options | {"text_pair_column": "text_pair"}
     xl.finetune(model=base, task=task, train_file=train_file, output_dir=tuned, **TRAINING, **options)
@@ -108,12 +123,16 @@ def test_the_snippet_gives_the_answers_of_predict(cls, task, options, tmp_path, 
     assert {"model.onnx", "config.json", "tokenizer.json", "README.md"} <= set(report["files"])
     assert report["files"] == sorted(path.name for path in folder.iterdir())
     names = [one.name for one in onnxruntime.InferenceSession(folder / "model.onnx").get_inputs()]
-    assert names == report["inputs"] and ("mems" in names) == ("long_documents" in options)
+    assert names == report["inputs"] and ("mems" in names) == (
+        cls in (XLNET, TRANSFO_XL) and "long_documents" in options
+    )
     for path in folder.iterdir():
         assert not any(os.fsencode(local) in path.read_bytes() for local in (tmp_path, ROOT, sys.prefix)), path
 
     all_scores = task not in ("regression", "squad", "squad_v2")
-    actual = served(folder, [("predict", row) for row in inputs])
+    columns = {name: [row[name] for row in inputs] for name in inputs[0]}
+    *actual, together = served(folder, [*(("predict", row) for row in inputs), ("predict", columns)])
+    assert together == actual
     for row, answer in zip(inputs, actual, strict=True):
         (expected,) = xl.predict(tuned, write_rows(tmp_path / "b.jsonl", [row]), all_scores=all_scores)["predictions"]
         assert answer == roughly({name: expected[name] for name in expected.keys() - row.keys() - {"id"}}), row
@@ -212,6 +231,26 @@ def test_an_empty_text_is_refused(classifier):
     predictor = runpy.run_path(str(classifier / "onnx/predictor.py"))["Predictor"](classifier / "onnx")
     with pytest.raises(ValueError, match="empty"):
         predictor.predict(" ")
+
+
+def test_a_list_of_texts_keeps_its_empty_rows(classifier):
+    predictor = runpy.run_path(str(classifier / "onnx/predictor.py"))["Predictor"](classifier / "onnx")
+    first, blank = predictor.predict([LINES[0], " "])
+    assert first == predictor.predict(LINES[0]) and blank["label"] is None and predictor.predict([]) == []
+    with pytest.raises(ValueError, match="a list for every argument"):
+        predictor.predict(LINES[:2], "ab")
+
+
+@pytest.mark.slow
+def test_the_predictor_has_the_ids_of_training(tmp_path):
+    tokenizer = xl.XLNetTokenizer(shared("xlnet-spiece/spiece.model"))
+    tiny(xl.XLNetForSequenceClassification, n_layer=1, vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    xl.export_model(tmp_path, tmp_path / "onnx", max_length=16)
+    predictor = runpy.run_path(str(tmp_path / "onnx/predictor.py"))["Predictor"](tmp_path / "onnx")
+    articles = json.loads(shared("squad/dev-v1.1.json").read_bytes())["data"]
+    texts = ["11,634 tonnes in 1806, they say", *(own["context"] for one in articles for own in one["paragraphs"])]
+    assert [own.ids for own in predictor.tokenize(texts)] == tokenizer(texts).input_ids
 
 
 def test_a_text_in_an_unknown_language_is_marked(classifier):

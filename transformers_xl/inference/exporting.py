@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from transformers import PreTrainedModel
 
+from ..modeling.config import RecurrentConfig
 from ..modeling.memory import Memory
 from ..quantization.int8_format import is_int8
 
@@ -43,7 +44,9 @@ class _PlainTensors(nn.Module):
         has_memory = "mems" in inputs
         if has_memory:
             inputs |= {"mems": Memory(inputs["mems"].unbind(), inputs.pop("mems_mask")), "mem_len": self.mem_len}
-        output = self.model(**inputs, use_cache=has_memory, return_dict=True)
+        if isinstance(self.model.config, RecurrentConfig):
+            inputs["use_cache"] = has_memory
+        output = self.model(**inputs, return_dict=True)
         results = {name: value for name, value in output.items() if isinstance(value, Tensor)}
         if has_memory:
             results |= {"new_mems": torch.stack(list(output.mems)), "new_mems_mask": output.mems.attention_mask}
@@ -126,7 +129,7 @@ def _input_layouts(model: PreTrainedModel, mem_len: int) -> dict[str, tuple[torc
     if has_choices and mem_len:
         raise ValueError("A multiple-choice model is exported without memory: pass mem_len=0.")
     tokens = ("batch", "choices", "length") if has_choices else ("batch", "length")
-    slots, width = "slots" if mem_len < 0 else mem_len, model.config.d_model
+    slots, width = "slots" if mem_len < 0 else mem_len, model.config.hidden_size
     return {
         **dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "p_mask"), (torch.long, tokens)),
         "inputs_embeds": (model.dtype, (*tokens, width)),
@@ -134,7 +137,7 @@ def _input_layouts(model: PreTrainedModel, mem_len: int) -> dict[str, tuple[torc
         "cls_index": (torch.long, ("batch",)),
         "perm_mask": (torch.bool, ("batch", "length", "length")),
         "target_positions": (torch.long, ("batch", "targets")),
-        "mems": (model.dtype, (model.config.n_layer, slots, "batch", width)),
+        "mems": (model.dtype, (model.config.num_hidden_layers, slots, "batch", width)),
         "mems_mask": (torch.bool, ("batch", slots)),
     }
 

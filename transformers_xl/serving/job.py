@@ -17,13 +17,14 @@ from ..inference.exporting import trace, write_onnx
 from ..inference.ids import BareIds, tokenizer_or_ids
 from ..inference.scoring import SEGMENT_LEN, start_token
 from ..loading.models import check_vocabulary, load_config, load_trained
-from ..modeling.long_rows import evaluation_lengths
+from ..modeling.long_rows import Repeated, evaluation_lengths
 from ..options.declaring import PathLike, Results, job
 from ..options.shared import ModelOptions
 from ..quantization.int8_format import is_int8
 from ..tasks.configuring import has_task_head, name_outputs, task_for
 from ..tasks.options import LengthOptions, TaskName
 from ..tasks.runner import trained_runner
+from ..tokenization.original_encoding import OriginalEncoder
 from ..tokenization.unknown_tokens import UnknownTokens
 from .checking import Comparisons, language_comparisons, largest_difference, sample_inputs, task_comparisons
 from .readme import CODE_FILE, predictor_source, readme
@@ -83,8 +84,8 @@ def export_model(options: ExportOptions) -> Results:
 
 
 def _check_model(name: str | Path, config: Any) -> None:
-    if config.model_type not in FAMILIES:
-        raise ValueError(f"export is for XLNet and Transformer-XL, and {name} is a {config.model_type} model.")
+    if config.model_type not in FAMILIES and not has_task_head(config):
+        raise ValueError(f"{name} is a {config.model_type} model, which is exported only with a head for a task.")
     if is_int8(config):
         raise ValueError(f"{name} is an int8 model, which cannot be exported. Use the float model that it came from.")
     if config.architectures in (["XLNetModel"], ["TransfoXLModel"]):
@@ -101,7 +102,7 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
 def _language_plan(options: ExportOptions, config: Any) -> Plan:
     from .predictors import IdPredictor, LanguagePredictor  # It imports onnxruntime.
 
-    options.refuse("on a language model", "task", "max_length", "doc_stride", "long_documents")
+    options.refuse("on a language model", "task", "max_length", "doc_stride", "long_documents", "pooling")
     model = load_trained(AutoModelForCausalLM, options.model, config).cpu().float()
     tokenizer = tokenizer_or_ids(options.model)
     inputs, is_xlnet = ["input_ids", "attention_mask"], config.model_type == "xlnet"
@@ -124,7 +125,7 @@ def _language_plan(options: ExportOptions, config: Any) -> Plan:
     calls = ['generate("the mill")', 'score(predictor.generate("the mill")["continuation"])']
     if takes_ids := isinstance(tokenizer, BareIds):
         settings["vocab_size"], calls = len(tokenizer), ["generate([0, 1])", "score([0, 1, 0])"]
-    code = predictor_source(IdPredictor if takes_ids else LanguagePredictor)
+    code = _code(IdPredictor if takes_ids else LanguagePredictor, tokenizer)
     compare = partial(language_comparisons, model, tokenizer)
     return Plan(model, tokenizer, inputs, mem_len or -1, settings, code, calls, compare)
 
@@ -140,18 +141,27 @@ def _task_plan(options: ExportOptions, config: Any) -> Plan:
     format, is_xlnet = runner.format, config.model_type == "xlnet"
     own = {field.name: getattr(format, field.name) for field in fields(format) if field.name != "tokenize"}
     settings, mem_len = {"unknown": own.pop("unknown"), "format": own}, 0
-    if config.segment_len:  # XLNet's last two tokens, <sep> and <cls>, close every segment.
-        mem_len, own["max_length"] = config.mem_len or config.segment_len * is_xlnet, config.segment_len
-        settings |= {"closing_len": 2 * is_xlnet, "pools_mean": task.problem_type == "regression"}
+    if own.get("reading") == "memory":
+        mem_len, settings["repeated_tokens"] = config.mem_len or config.segment_len * is_xlnet, Repeated.of(config)
     shown = sample_inputs(format.example_class, *SHOWN_INPUTS)
     inputs = list(runner.collate([format.encode([format.example_class(**shown)])[0][0].inputs]))
-    code, call = predictor_source(TaskPredictor, type(format)), f"predict({', '.join(map(repr, shown.values()))})"
+    code, call = (
+        _code(TaskPredictor, runner.tokenizer, type(format)),
+        f"predict({', '.join(map(repr, shown.values()))})",
+    )
     return Plan(model, runner.tokenizer, inputs, mem_len, settings, code, [call], partial(task_comparisons, runner))
+
+
+def _code(base: type, tokenizer: Any, format_class: type | None = None) -> str:
+    from .predictors import OriginalTokens
+
+    is_original = getattr(tokenizer, "encoder_class", None) is OriginalEncoder
+    return predictor_source([*[OriginalTokens] * is_original, base], format_class)
 
 
 def _write(plan: Plan, folder: Path) -> None:
     config = plan.model.config
-    segment_len, config.segment_len = config.segment_len, None  # The graph is one step of that loop.
+    segment_len, config.segment_len = getattr(config, "segment_len", None), None  # The graph is one step of that loop.
     write_onnx(trace(plan.model, plan.inputs, plan.mem_len), folder / GRAPH)
     config.segment_len = segment_len
     if plan.mem_len:
@@ -165,4 +175,5 @@ def _write(plan: Plan, folder: Path) -> None:
         plan.tokenizer.backend_tokenizer.no_padding()
         plan.tokenizer.save_pretrained(folder)
     (folder / CODE_FILE).write_text(plan.code, encoding="utf-8")
-    (folder / CARD).write_text(readme(FAMILIES[config.model_type][0], plan.code, plan.calls), encoding="utf-8")
+    title = FAMILIES[config.model_type][0] if config.model_type in FAMILIES else type(plan.model).__name__
+    (folder / CARD).write_text(readme(title, plan.code, plan.calls), encoding="utf-8")

@@ -11,6 +11,7 @@ import tokenizers
 
 from ..inference.ids import BareIds
 from ..tasks.kinds.formats import Feature, for_users
+from ..tokenization.original_encoding import OriginalEncoder
 from ..tokenization.unknown_tokens import UnknownTokens
 from ..tokenization.word_rules import join_words
 
@@ -29,6 +30,11 @@ class ExportedModel:
             raise ImportError('Run: pip install "tokenizers<1". Version 1 gives no offsets, and has another API.')
         return tokenizers.Tokenizer.from_file(path)
 
+    def tokenize(self, texts: list[Any], is_pretokenized: bool = False, add_special_tokens: bool = True) -> Any:
+        return self.tokenizer.encode_batch(
+            texts, is_pretokenized=is_pretokenized, add_special_tokens=add_special_tokens
+        )
+
     def load(self, path: str) -> Callable[[Arrays], Arrays]:
         """A function from the graph's inputs to its outputs. Override this for another runtime, or a GPU."""
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -45,39 +51,59 @@ class ExportedModel:
         return {name: array if "mems" in name else array[0] for name, array in self.graph(batch).items()}
 
 
+class OriginalTokens(ExportedModel):
+    """Adds the steps of XLNet's tokenization that `tokenizer.json` cannot hold."""
+
+    def load_tokenizer(self, path: str) -> Any:
+        backend = super().load_tokenizer(path)
+        state = OriginalEncoder.plain_state(json.loads(backend.to_str()) | {"post_processor": None})
+        plain = tokenizers.Tokenizer.from_str(json.dumps(state))
+        return OriginalEncoder(backend, lambda: plain, keeps_overflow=False, segmenter=None)
+
+
 class TaskPredictor(ExportedModel):
     """Encodes and decodes with the same code as the `predict` command."""
 
     format_class: Any
 
-    def predict(self, *texts: Any, **named: Any) -> dict[str, Any]:
-        """The prediction for one example, whose fields are the arguments."""
-        format = self.format_class(
-            **self.settings["format"], tokenize=self.tokenizer.encode_batch, unknown=self.unknown
-        )
+    def predict(self, *texts: Any, **named: Any) -> Any:
+        """The prediction for one example, whose fields are the arguments. With a list for each, a list of them."""
+        format = self.format_class(**self.settings["format"], tokenize=self.tokenize, unknown=self.unknown)
         example = format.example_class(*texts, **named)
+        if example.is_batch:
+            if not all(isinstance(own, (list, tuple)) for own in (*texts, *named.values())):
+                raise ValueError("To predict for several examples, pass a list for every argument.")
+            rows = zip(*texts, *named.values(), strict=True)
+            examples = [
+                format.example_class(*row[: len(texts)], **dict(zip(named, row[len(texts) :], strict=True)))
+                for row in rows
+            ]
+            return [self.predict_one(format, own) for own in examples]
         if format.blank(example):
             raise ValueError("The text is empty.")
-        (features,), (is_unknown,) = format.encode([example]), format.are_unknown([example])
-        outputs = [
-            self.read_segments(own) if "closing_len" in self.settings else self.run(own.inputs) for own in features
-        ]
-        return for_users(format.predict(example, features, outputs), is_unknown)
+        return self.predict_one(format, example)
 
-    def read_segments(self, document: Feature) -> Arrays:
-        """What the model does in PyTorch. A class gets its highest logit in any segment, and a number the mean."""
-        length = len(document.inputs["input_ids"])
-        body, closing = np.split(np.arange(length), [length - self.settings["closing_len"]])
-        step = self.settings["format"]["max_length"] - len(closing)
-        outputs, by_segment, lengths = None, [], []
-        for segment in np.split(body, range(step, len(body), step)):
-            outputs = self.run(
-                {name: row[np.append(segment, closing)] for name, row in document.inputs.items()}, outputs
-            )
-            by_segment.append(outputs["logits"])
-            lengths.append(max(len(segment), 1))
-        logits = np.average(by_segment, 0, lengths) if self.settings["pools_mean"] else np.max(by_segment, 0)
-        return {"logits": logits, "segment_logits": np.array(by_segment), "segment_lengths": np.array(lengths)}
+    def predict_one(self, format: Any, example: Any) -> dict[str, Any]:
+        (is_unknown,) = format.are_unknown([example])
+        if blank := format.blank(example):
+            return for_users(blank, is_unknown)
+        (features,) = format.encode([example])
+        return for_users(format.predict(example, features, list(map(self.read, features))), is_unknown)
+
+    def read(self, feature: Feature) -> Arrays:
+        """A model with memory reads a long document in segments, each between the text's special tokens."""
+        length, segment_len = feature.inputs["input_ids"].shape[-1], self.settings["format"]["max_length"]
+        if "repeated_tokens" not in self.settings or length <= segment_len:
+            return {name: array for name, array in self.run(feature.inputs).items() if "mems" not in name}
+        first, last = self.settings["repeated_tokens"]
+        opening, body, closing = np.split(np.arange(length), [first, length - last])
+        segments = np.split(body, range(step := segment_len - first - last, len(body), step))
+        outputs, logits = None, []
+        for segment in segments:
+            positions = np.concatenate([opening, segment, closing])
+            outputs = self.run({name: row[positions] for name, row in feature.inputs.items()}, outputs)
+            logits.append(outputs["logits"])
+        return {"segment_logits": np.array(logits), "segment_lengths": np.array(list(map(len, segments)))}
 
 
 class LanguagePredictor(ExportedModel):
@@ -101,7 +127,7 @@ class LanguagePredictor(ExportedModel):
         return {"text": prompt + whole[len(before) :], "continuation": whole[len(before) :], "ids": ids[prompt_len:]}
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(self.tokenize([text], add_special_tokens=False)[0].ids)
 
     def decode(self, ids: list[int]) -> str:
         if self.settings["joins_words"]:

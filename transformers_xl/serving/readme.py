@@ -9,8 +9,8 @@ from inspect import getsource
 CODE_FILE = "predictor.py"
 
 
-def predictor_source(base: type, format_class: type | None = None) -> str:
-    """One module with a `Predictor`. It has a copy of each definition in this package that the two classes need."""
+def predictor_source(bases: list[type], format_class: type | None = None) -> str:
+    """One module with a `Predictor`. It has a copy of each definition in this package that these classes need."""
     imports: set[tuple[bool, bool, str]] = set()
     copies: dict[str, str] = {}
     homes: dict[str, str] = {}
@@ -35,11 +35,11 @@ def predictor_source(base: type, format_class: type | None = None) -> str:
             elif name in _defined(node) and homes[name] != module:
                 raise ValueError(f"{homes[name]} and {module} both define {name}, so they cannot be joined.")
 
-    for cls in filter(None, (format_class, base)):
+    for cls in filter(None, (format_class, *bases)):
         copy(cls.__module__, cls.__name__)
     groups = ["\n".join(line for kind, _, line in sorted(imports) if kind == group) for group in (False, True)]
     body = f"format_class = {format_class.__name__}" if format_class else "pass"
-    own = f"class Predictor({base.__name__}):\n    {body}"
+    own = f"class Predictor({', '.join(base.__name__ for base in bases)}):\n    {body}"
     return "\n\n\n".join(["\n\n".join(groups), *dict.fromkeys(copies.values()), own]) + "\n"
 
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..loading.models import default_device, load_config, load_trained, locate
+from ..loading.models import default_device, load_config, load_tokenizer, load_trained, locate
 from ..modeling.padding import last_token
 from ..modeling.xlnet import heads, qa_heads
 from ..modeling.xlnet.head_record import UNKNOWN
@@ -27,6 +27,7 @@ from .kinds.formats import Example
 from .options import ColumnOptions
 from .splits import check_count, check_limit, task_source
 
+TOKENIZERS = (XLNetTokenizer, transformers.XLNetTokenizer)
 OUR_CLASSES = {
     cls.__name__: cls
     for cls in (
@@ -81,8 +82,11 @@ def compare(options: CompareOptions) -> Results:
 
     vocabulary = locate(options.tokenizer or model)
     stock_model = getattr(transformers, name).from_pretrained(str(model)).to(default_device())
-    stock = _Contestant(stock_model, transformers.XLNetTokenizer.from_pretrained(vocabulary))
-    ours = _Contestant(load_trained(OUR_CLASSES[name], model, config), XLNetTokenizer.from_pretrained(vocabulary))
+    our_tokenizer = stock_tokenizer = load_tokenizer(vocabulary)  # An XLNet may have any other tokenizer.
+    if isinstance(our_tokenizer, XLNetTokenizer):
+        our_tokenizer, stock_tokenizer = (cls.from_pretrained(vocabulary) for cls in TOKENIZERS)
+    stock = _Contestant(stock_model, stock_tokenizer)
+    ours = _Contestant(load_trained(OUR_CLASSES[name], model, config), our_tokenizer)
     if getattr(ours.model.config, "uses_segment_ids", None) == UNKNOWN:
         ours.model.config.uses_segment_ids = True  # Show what they would change, where a program gets an error.
     length = options.max_length or remembered(config).get("max_length") or DEFAULT_MAX_LENGTH

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from ..modeling.config import RecurrentConfig
 from ..options.declaring import Options
 from ..tokenization.base import NO_LENGTH_LIMIT
 from ..tokenization.tokenization_xlnet import XLNetTokenizer
@@ -15,6 +16,7 @@ from .kinds.base import MAX_LABELS, Task
 from .options import LengthOptions
 
 KIND_OPTIONS = {name for task in TASKS.values() for name in task.options}
+POOLINGS = ("max", "mean")
 REMEMBERED_COLUMNS = ("texts", "label_column", "flag_columns", "classes", "label_separator")
 
 
@@ -149,16 +151,45 @@ def name_outputs(config: PreTrainedConfig, task: Task[Any]) -> None:
         _set_labels(config, task, listed or [str(index) if has_ids else name for index, name in enumerate(names)])
 
 
-def choose_length(config: PreTrainedConfig, task: Task[Any], options: LengthOptions, usual: int | None = None) -> int:
-    """The tokens in an input or a segment. A model that reads in segments goes on doing so, unless told otherwise."""
-    segment_len = getattr(config, "segment_len", None) if "long_documents" in task.options else None
-    length: int = (segment_len or usual or task.max_length) if options.max_length is None else options.max_length
-    in_segments = segment_len if options.long_documents is None else options.long_documents
-    if hasattr(config, "segment_len"):
-        config.segment_len = length if in_segments else None
-    elif in_segments:
-        raise ValueError("--long-documents is for classification and regression with XLNet or Transformer-XL.")
+def passage_len(config: PreTrainedConfig) -> int | None:
+    """The length of its segments or windows, if the model reads whole documents."""
+    return getattr(config, "segment_len", None) or getattr(config, "window_len", None)
+
+
+def choose_reading(
+    config: PreTrainedConfig, tokenizer: Any, task: Task[Any], options: LengthOptions, trains: bool
+) -> int:
+    """Set how a long text is read, and return the tokens in an input, a segment or a window.
+
+    A model that reads whole documents goes on doing so, in the same way, unless told otherwise.
+    """
+    before = passage_len(config) if "long_documents" in task.options else None
+    usual = before or (None if trains else remembered(config).get("max_length"))
+    longest = remembered(config).get("longest_input", tokenizer.model_max_length)
+    length: int = min(usual or task.max_length, longest) if options.max_length is None else options.max_length
+    # A head that has never seen a memory does better without it.
+    has_memory = isinstance(config, RecurrentConfig) and (trains or config.segment_len)
+    vars(config).pop("window_len", None)
+    if isinstance(config, RecurrentConfig):
+        config.segment_len = None
+    if before if options.long_documents is None else options.long_documents:
+        setattr(config, "segment_len" if has_memory else "window_len", length)
+        if options.pooling or trains or not before:
+            config.segment_pooling = _pooling(task, options.pooling, trains)
+    else:
+        options.refuse("without --long-documents", "pooling")
+    if has_memory and config.model_type == "xlnet" and config.segment_len and not before:
+        is_special = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        config.repeated_tokens = [is_special.index(0), is_special[::-1].index(0)] if is_special[0] else None
     return length
+
+
+def _pooling(task: Task[Any], asked: str | None, trains: bool) -> str:
+    """Fine-tuning may replace it by the better one."""
+    if asked not in (None, *POOLINGS):
+        raise ValueError(f"--pooling must be {' or '.join(POOLINGS)}, not {asked!r}.")
+    is_about_presence = task.problem_type == "multi_label_classification"
+    return asked or ("max" if is_about_presence or (trains and task.has_classes) else "mean")
 
 
 def prepare_config(
@@ -172,11 +203,17 @@ def prepare_config(
         _set_labels(config, task, _in_saved_order(task, names, config) or [task.label_column])
     else:
         config.num_labels = 2
-    length, longest = choose_length(config, task, options), remembered(source).get("longest_input")
+    length, longest = (
+        choose_reading(config, tokenizer, task, options, trains=True),
+        remembered(source).get("longest_input"),
+    )
     lengths = {"max_length": length, "doc_stride": options.doc_stride, "validation_split": share}
     config.finetuning = {"task": task.name, **lengths, **{name: getattr(task, name) for name in REMEMBERED_COLUMNS}}
+    if passage_len(config):
+        chooses = "pooling" in task.options and not options.pooling
+        config.finetuning["poolings"] = list(POOLINGS) if chooses else [config.segment_pooling]
     longest = config.finetuning["longest_input"] = longest or tokenizer.model_max_length
-    tokenizer.model_max_length = min(NO_LENGTH_LIMIT if getattr(config, "segment_len", None) else length, longest)
+    tokenizer.model_max_length = NO_LENGTH_LIMIT if getattr(config, "segment_len", None) else min(length, longest)
     for other in TASKS.values():
         vars(config).pop(other.threshold_field, None)
     keeps_head = source is not None and any("For" in name for name in source.architectures or ())
@@ -189,5 +226,6 @@ def prepare_config(
     if not keeps_head:
         config.uses_segment_ids = "token_type_ids" in tokenizer.model_input_names
     # transformers pools the last position, and its question-answering scripts read the order from the padding side.
-    side = "right" if "qa_head" in task.options and config.question_first else "left"
+    pads_right = config.question_first if "qa_head" in task.options else config.summary_type == "first"
+    side = "right" if pads_right else "left"
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side

@@ -26,12 +26,13 @@ from ..training.supported import check_metric
 from .catalogue import TASKS
 from .configuring import prepare_config, remembered, saved_names, task_for
 from .kinds.base import Task
+from .long_documents import choose_pooling, note_labels_without_evidence
 from .options import DataOptions, LabelOptions
 from .predictions import Inputs, check_ids, write_folder
 from .regression import fold_scale, resume_scale, shifts_outside_the_head, standardise
 from .runner import TaskRunner, auto_class
 from .splits import Part, TaskData, check_limit, hold_out
-from .trainer import CheckUsersMetric, EarlyStopping, TaskTrainer, balanced_loss, training_features
+from .trainer import CheckUsersMetric, EarlyStopping, TaskTrainer, task_loss, training_features
 
 EVERY_TASK = {
     "per_device_eval_batch_size": 16,
@@ -171,6 +172,8 @@ def finetune(run: Run, options: FinetuneOptions) -> Results:
     runner.model = trainer.model = trained.merge_and_unload() if lora else trained
     fold_scale(runner.model)
     batch_size = arguments.per_device_eval_batch_size
+    choose_pooling(runner, held_out.get("", examples), batch_size)
+    note_labels_without_evidence(runner, held_out.get("", examples), batch_size)
     if splits.for_threshold is not None:
         threshold = task.best_threshold(runner.format, for_threshold, runner.predict(for_threshold, batch_size)[0])
         setattr(runner.model.config, task.threshold_field, threshold)
@@ -332,7 +335,7 @@ def _trainer(
             run.check_direction(metric)
     features, cut = training_features(runner, examples)
     trains_biases = run.conventions.trains_shifting_bias and shifts_outside_the_head(runner.model)
-    loss = balanced_loss(runner, examples, arguments.label_smoothing_factor) if options.class_weights else None
+    loss = task_loss(runner, examples, arguments.label_smoothing_factor, options.class_weights)
     trainer = TaskTrainer(
         runner,
         arguments,

@@ -33,7 +33,12 @@ class LabelOptions(Options):
 class LengthOptions(Options):
     max_length: Annotated[int | None, "Tokens in an input, a window or a segment."] = None
     doc_stride: Annotated[int | None, "Tokens that neighbouring windows share."] = None
-    long_documents: Annotated[bool | None, "Read whole texts, in segments. By default, if the model does."] = None
+    long_documents: Annotated[bool | None, "Read whole texts. By default, if the model was fine-tuned to."] = None
+    pooling: Annotated[
+        str | None,
+        "For long documents: max suits one deciding sentence, and mean a label that is spread over the text. "
+        "By default fine-tuning chooses, and the model keeps that choice.",
+    ] = None
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,7 +23,8 @@ from ..files.display import printable
 from ..inference.batching import chunks, token_batches
 from ..loading.loaded_models import tokenizer_for
 from ..loading.models import load_trained
-from ..modeling.checks import IGNORE_INDEX
+from ..modeling.checks import IGNORE_INDEX, HostCopy
+from ..modeling.heads.losses import classification_loss
 from ..modeling.plain_guard import stock_pools_padding
 from ..modeling.xlnet.head_record import XLNetTaskHead, record_of
 from ..quantization.quantizing import quantize
@@ -31,7 +32,7 @@ from ..tables.report import ReadReport
 from ..tokenization.original_encoding import OriginalEncoder
 from ..tokenization.unknown_tokens import UnknownTokens
 from ..training.settings import plain
-from .configuring import choose_length, remembered, saved_names
+from .configuring import choose_reading, remembered, saved_names
 from .kinds.base import Task
 from .kinds.formats import Array, Example, Feature, Format, Outputs
 from .options import LengthOptions
@@ -77,6 +78,10 @@ class TaskRunner:
     def check_max_length(self, asked: int | None) -> None:
         if asked not in (None, self.max_length):
             raise ValueError(f"--max-length is {asked}, but this model reads at most {self.max_length} tokens.")
+
+    @property
+    def reads_windows(self) -> bool:
+        return "long_documents" in self.task.options and hasattr(self.model.config, "window_len")
 
     @property
     def format(self) -> Format[Any, Any]:
@@ -158,8 +163,17 @@ class TaskRunner:
                     predictions.append(format.predict(example, features, list(islice(remaining, len(features)))))
         self.model.train(was_training)
         predictions, losses = gather_object(predictions), gather_object(losses)
+        if losses and self.reads_windows:  # The model's own losses are those of single windows.
+            pooling = self.model.config.segment_pooling
+            return predictions, self.loss_of(examples, [row["for_pooling"][pooling] for row in predictions])
         total = sum(weight for _, weight in losses)  # Each feature has the mean loss of its batch.
         return predictions, sum(loss * weight for loss, weight in losses) / total if total else None
+
+    def loss_of(self, examples: Sequence[Example], logits: Sequence[Array]) -> float:
+        """The mean loss of whole documents, from their pooled logits."""
+        format, any_feature = self.format, cast(Feature, None)  # A document's label is the same for all its features.
+        labels = self.collate([self.task.training_inputs(format, own, any_feature) for own in examples])["labels"]
+        return float(classification_loss(torch.from_numpy(np.stack(logits)), HostCopy(labels), self.model.config, None))
 
     def score(self, parts: Mapping[str, Sequence[Example]], batch_size: int) -> dict[str, Any]:
         """The task's metrics. Those of a second set, such as MNLI's mismatched one, have its name in front."""
@@ -222,14 +236,14 @@ def trained_runner(
     model: Any, config: Any, task: Task[Any], options: LengthOptions, int8: bool = False, tokenizer: Any = None
 ) -> TaskRunner:
     """For a fine-tuned model, by its name or loaded."""
-    length = choose_length(config, task, options, remembered(config).get("max_length"))
+    tokenizer = tokenizer_for(model, tokenizer)
+    length = choose_reading(config, tokenizer, task, options, trains=False)
     if not isinstance(model, PreTrainedModel):
         loaded = load_trained(auto_class(task), model, config, int8=int8)
     elif task.head in (config.architectures or [""])[0]:
         loaded = quantize(model) if int8 else model
     else:
         raise ValueError(f"A {type(model).__name__} has no head for the task {task.name}.")
-    tokenizer = tokenizer_for(model, tokenizer)
     skips_padding = record_of(loaded).get("summary_skips_padding", True) if isinstance(loaded, XLNetTaskHead) else True
     if skips_padding is not True and stock_pools_padding(vars(loaded.config), tokenizer.padding_side):
         raise ValueError(

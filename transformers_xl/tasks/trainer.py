@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,21 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from ..modeling.checks import IGNORE_INDEX
+from ..modeling.checks import IGNORE_INDEX, HostCopy
+from ..modeling.heads.losses import classification_loss
 from ..training.supported import ON_TASKS, check_metric
 from ..training.trainer import BaseTrainer
 from .kinds.base import class_counts
 from .kinds.formats import Example
+from .long_documents import (
+    Loss,
+    as_one_row,
+    choose_pooling,
+    collate_windows,
+    pooled_loss,
+    read_passages,
+    trained_poolings,
+)
 from .regression import load_training_head, saving_real_values
 from .runner import TaskRunner
 
@@ -32,6 +43,7 @@ def training_features(runner: TaskRunner, examples: Sequence[Example]) -> tuple[
         by_example = runner.features(chunk)
         cut += sum(any(feature.is_cut for feature in features) for features in by_example)
         rows = [feature.inputs for features in by_example for feature in features]
+        rows = list(map(as_one_row, by_example)) if runner.reads_windows else rows
         tables.append(datasets.Dataset.from_list([row | {"length": row["input_ids"].shape[-1]} for row in rows]))
     runner.warn_if_cut(cut, len(examples))
     return datasets.concatenate_datasets(tables), cut
@@ -54,24 +66,34 @@ class _LengthGroupedSampler(torch.utils.data.Sampler[int]):
         yield from (get_length_grouped_indices(self.lengths, self.batch_size, generator=generator))
 
 
-def balanced_loss(runner: TaskRunner, examples: Sequence[Example], smoothing: float) -> Callable[..., torch.Tensor]:
-    """A loss in which every class weighs the same. With several labels, each one's presence weighs as its absence."""
-    counted = class_counts(examples)
-    counts = torch.tensor([counted[index] for index in range(runner.model.config.num_labels)])
-    is_multi_label = runner.task.problem_type == "multi_label_classification"
-    share = (len(examples) - counts).clamp(min=1) if is_multi_label else counts.sum() / len(counted)
-    weights = torch.where(counts > 0, share / counts, 1.0)
+def task_loss(runner: TaskRunner, examples: Sequence[Example], smoothing: float, balances: bool) -> Loss | None:
+    """None if the model's own loss will do."""
+    config, poolings = runner.model.config, trained_poolings(runner.model.config)
+    if not (balances or poolings):
+        return None
+    weights = _class_weights(runner, examples) if balances else None
 
     def loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any = None) -> torch.Tensor:
-        logits, own = outputs["logits"].float(), weights.to(labels.device)
-        if is_multi_label:
+        logits, own = outputs["logits"].float(), None if weights is None else weights.to(labels.device)
+        if runner.task.problem_type == "regression":
+            return classification_loss(logits, HostCopy(labels), config, num_items_in_batch)
+        if runner.task.problem_type == "multi_label_classification":
             total = F.binary_cross_entropy_with_logits(logits, labels, pos_weight=own, reduction="sum")
         else:
             logits, labels = logits.flatten(0, -2), labels.flatten()
             total = F.cross_entropy(logits, labels, own, reduction="sum", label_smoothing=smoothing)
         return total / ((labels != IGNORE_INDEX).sum() if num_items_in_batch is None else num_items_in_batch)
 
-    return loss
+    return pooled_loss(loss, poolings) if poolings else loss
+
+
+def _class_weights(runner: TaskRunner, examples: Sequence[Example]) -> torch.Tensor:
+    """With these, every class weighs the same. With several labels, each one's presence weighs as its absence."""
+    counted = class_counts(examples)
+    counts = torch.tensor([counted[index] for index in range(runner.model.config.num_labels)])
+    is_multi_label = runner.task.problem_type == "multi_label_classification"
+    share = (len(examples) - counts).clamp(min=1) if is_multi_label else counts.sum() / len(counted)
+    return torch.where(counts > 0, share / counts, 1.0)
 
 
 class EarlyStopping(TrainerCallback):
@@ -100,7 +122,8 @@ class TaskTrainer(BaseTrainer):
         if not 0 < layer_decay <= 1:
             raise ValueError(f"layer_decay must lie above 0 and at most at 1, not {layer_decay}.")
         kwargs.setdefault("model", runner.model)  # With adapters, it is PEFT's wrapper.
-        super().__init__(args=args, data_collator=runner.collate, processing_class=runner.tokenizer, **kwargs)
+        collate = partial(collate_windows, runner) if runner.reads_windows else runner.collate
+        super().__init__(args=args, data_collator=collate, processing_class=runner.tokenizer, **kwargs)
         self.runner, self.layer_decay = runner, layer_decay
         plugin = self.accelerator.state.deepspeed_plugin
         shards_weights = self.is_fsdp_enabled or (plugin and plugin.zero_stage == 3)
@@ -113,6 +136,10 @@ class TaskTrainer(BaseTrainer):
             raise ValueError(
                 "DeepSpeed's own optimizer has one rate. Remove it from its config, or use --layer-decay 1."
             )
+
+    def compute_loss(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        reads_passages = trained_poolings(self.runner.model.config)
+        return super().compute_loss(partial(read_passages, model) if reads_passages else model, *args, **kwargs)
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         if self.args.train_sampling_strategy != "group_by_length":
@@ -143,8 +170,11 @@ class TaskTrainer(BaseTrainer):
         """The scores on `parts` or on the validation data. Nothing is logged, and no callback is called."""
         model: Any = self.model  # Under FSDP or DeepSpeed it is a copy, and with adapters PEFT's wrapper.
         runner = replace(self.runner, model=model.get_base_model() if hasattr(model, "get_base_model") else model)
+        held_out: Any = self.eval_dataset
         with self.accelerator.autocast():
-            return runner.score(parts or self.eval_dataset, self.args.per_device_eval_batch_size)  # type: ignore[arg-type]
+            if held_out:  # The next checkpoint stores the choice.
+                choose_pooling(runner, held_out[""], self.args.per_device_eval_batch_size)
+            return runner.score(parts or held_out, self.args.per_device_eval_batch_size)
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: object = None, metric_key_prefix: str = "eval") -> Any:
         metrics = _as_metrics(self.scores(eval_dataset), metric_key_prefix)

@@ -153,7 +153,8 @@ class Choice(Task[Question]):
         return letters.index(label.upper())
 
     def twin_texts(self, example: Question) -> list[str]:
-        return [example.text]
+        """Questions on one passage stay together. Those without a passage are not all alike."""
+        return [example.text] if example.text.strip() else example.texts
 
     def size_of(self, example: Question, outputs: int) -> int:
         return super().size_of(example, outputs) * len(example.options)

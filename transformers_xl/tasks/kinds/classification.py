@@ -27,11 +27,11 @@ class ClassificationFormat(TextFormat):
 @dataclass(frozen=True)
 class Classification(TextTask):
     problem_type, usual_task, has_classes = "single_label_classification", "classification", True
-    options = (*TEXT_OPTIONS, "labels", "all_scores", "class_weights", "label_smoothing_factor")
+    options = (*TEXT_OPTIONS, "pooling", "labels", "all_scores", "class_weights", "label_smoothing_factor")
 
     def format_for(self, config: Any, tokenizer: Any, **shared: Any) -> ClassificationFormat:
         shared["keeps_logits"] |= config.num_labels == 2  # Two classes are also ranked.
-        return ClassificationFormat(**shared, reads_segments=bool(getattr(config, "segment_len", None)))
+        return ClassificationFormat(**shared, **self.text_settings(config))
 
     def tidy(self, examples: list[Text], report: ReadReport, for_training: bool) -> list[Text]:
         examples, reason = super().tidy(examples, report, for_training), "with the class id -1, which means no label"

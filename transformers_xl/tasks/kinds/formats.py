@@ -47,6 +47,11 @@ class Example:
         """All that the model reads."""
         return list(self.inputs.values())
 
+    @property
+    def is_batch(self) -> bool:
+        """Whether an exported predictor was given lists of inputs."""
+        return isinstance(self.texts[0], (list, tuple))
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -179,7 +184,7 @@ class Format(Generic[E, P]):
 
 def for_users(prediction: Mapping[str, Any], is_unknown: bool) -> dict[str, Any]:
     marks = {"truncated": prediction.get("truncated", False), "unknown_text": is_unknown}
-    return {name: value for name, value in prediction.items() if name != "for_scoring"} | marks
+    return {name: value for name, value in prediction.items() if not name.startswith("for_")} | marks
 
 
 def trimmed(text: str, start: int, stop: int) -> tuple[int, int]:

@@ -15,7 +15,8 @@ from ...tables.report import ReadReport
 from .base import HoldOut
 from .formats import Array, sigmoid
 from .metrics import best_f1_threshold, class_report, f1_score, ranking_scores
-from .texts import TEXT_OPTIONS, Evidence, Segments, Text, TextFormat, TextPrediction, TextTask
+from .passages import Evidence, deciding_window
+from .texts import TEXT_OPTIONS, Show, Text, TextFormat, TextPrediction, TextTask
 
 SEPARATORS = ",;|\n，、；"
 FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
@@ -35,26 +36,27 @@ class MultiLabelFormat(TextFormat):
 
     def _decide(self, logits: Array | None) -> TextPrediction:
         if logits is None:
-            nothing = TextPrediction(labels=[], evidence_by_label=[]) if self.reads_segments else {"labels": []}
+            nothing = TextPrediction(labels=[], evidence_by_label=[]) if self.reading else {"labels": []}
             return nothing | self._scores(None)
         labels = [self.names[index] for index in self._chosen(logits)]
         return TextPrediction(labels=labels) | self._scores(sigmoid(logits))
 
-    def _evidence(self, segments: Segments, logits: Array) -> TextPrediction:
-        best = segments.logits.argmax(axis=0)
-        by_label = [Evidence(label=self.names[index]) | segments.passage(best[index]) for index in self._chosen(logits)]
-        return super()._evidence(segments, logits) | {"evidence_by_label": by_label}
+    def _evidence(self, logits: Array, window_logits: Array, spans: list[Array], show: Show) -> TextPrediction:
+        """`evidence` is that of the likeliest label, if there is any label."""
+        found = {index: show(deciding_window(spans, window_logits[:, index])) for index in self._chosen(logits)}
+        by_label = [Evidence(label=self.names[index]) | own for index, own in found.items()]
+        return {"evidence": found.get(int(logits.argmax()), show(None)), "evidence_by_label": by_label}
 
 
 @dataclass(frozen=True)
 class MultiLabel(TextTask):
     problem_type, usual_task, has_classes = "multi_label_classification", "multi-label", True
-    options = (*TEXT_OPTIONS, "labels", "all_scores", "class_weights", "label_separator", "tune_threshold")
+    options = (*TEXT_OPTIONS, "pooling", "labels", "all_scores", "class_weights", "label_separator", "tune_threshold")
     usual_labels = ("label", "labels", "tags")
     threshold_field = "multi_label_threshold"
 
     def format_for(self, config: Any, tokenizer: Any, **shared: Any) -> MultiLabelFormat:
-        shared |= {"keeps_logits": True, "reads_segments": bool(getattr(config, "segment_len", None))}
+        shared |= {"keeps_logits": True, **self.text_settings(config)}
         return MultiLabelFormat(**shared, threshold=getattr(config, self.threshold_field, None))
 
     def read_labels(self, examples: list[Text], report: ReadReport, for_training: bool) -> list[Text]:

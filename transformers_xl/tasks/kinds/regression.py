@@ -13,7 +13,7 @@ from ...tables.report import ReadReport
 from .base import labels_of
 from .formats import Array, Feature
 from .metrics import GlueMetric
-from .texts import TEXT_OPTIONS, Segments, Text, TextFormat, TextPrediction, TextTask
+from .texts import TEXT_OPTIONS, Show, Text, TextFormat, TextPrediction, TextTask
 
 
 @dataclass(kw_only=True)
@@ -25,11 +25,9 @@ class RegressionFormat(TextFormat):
     def _decide(self, logits: Array | None) -> TextPrediction:
         return {"label": None if logits is None else self.mean + self.spread * float(logits[0])}
 
-    def _evidence(self, segments: Segments, logits: Array) -> TextPrediction:
-        """The segment without which the mean by length would change the most."""
-        values, lengths = segments.logits[:, 0], segments.lengths
-        changes = abs(values - np.average(values, weights=lengths)) * lengths / np.maximum(lengths.sum() - lengths, 1)
-        return {"evidence": segments.passage(changes.argmax())}
+    def _evidence(self, logits: Array, window_logits: Array, spans: list[Array], show: Show) -> TextPrediction:
+        """The window without which the mean would change the most."""
+        return {"evidence": show(int(abs(window_logits - window_logits.mean()).argmax()))}
 
 
 @dataclass(frozen=True)
@@ -38,8 +36,7 @@ class Regression(TextTask):
 
     def format_for(self, config: Any, tokenizer: Any, **shared: Any) -> RegressionFormat:
         mean, spread = (getattr(config, "finetuning", None) or {}).get("target_scale", (0.0, 1.0))
-        reads_segments = bool(getattr(config, "segment_len", None))
-        return RegressionFormat(**shared, reads_segments=reads_segments, mean=mean, spread=spread)
+        return RegressionFormat(**shared, **self.text_settings(config), mean=mean, spread=spread)
 
     def read_labels(self, examples: list[Text], report: ReadReport, for_training: bool) -> list[Text]:
         """Where a comma marks the decimals, a point marks the thousands. Tables there have semicolons."""

@@ -52,6 +52,14 @@ class Sentence(Example):
     def sequences(self) -> list[Any]:
         return [self.text]
 
+    @property
+    def is_batch(self) -> bool:
+        """A list of strings is one text's words, unless most of them are several words."""
+        if isinstance(self.text, str):
+            return False
+        are_texts = [len(own.split()) > 1 for own in self.text if isinstance(own, str)]
+        return len(are_texts) < len(self.text) or 2 * sum(are_texts) > len(are_texts)
+
     def words(self) -> tuple[list[str], Spans]:
         """The words, and where each starts and ends. Training and prediction must split a text alike."""
         if isinstance(self.text, str):

@@ -3,27 +3,41 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile, zip_longest
 from statistics import fmean
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
+from ...modeling.heads.classifying import pooling_of
 from ...tables.columns import as_text, by_name
 from ...tables.files import File
 from ...tables.grids import UNQUOTED, is_table, tab_head
 from ...tables.reading import Row, Source, read_table
 from ...tables.report import ReadReport
 from .base import Task, labels_of, skipping
-from .formats import Array, Example, Feature, Format, Outputs, Prediction, Tokens, trimmed
+from .formats import Array, Example, Feature, Format, Outputs, Prediction
+from .passages import (
+    TEXT_FIELDS,
+    Evidence,
+    by_segment,
+    by_window,
+    deciding_window,
+    no_evidence,
+    passage,
+    pooled,
+    window_spans,
+    windows,
+)
 
-TEXT_FIELDS = ("text", "text_pair")
 TEXT_OPTIONS = ("text_column", "text_pair_column", "label_column", "long_documents")
 MAX_WITHOUT_TEXT = 0.1
 """A greater share of rows without text means that the column is wrong."""
+Show = Callable[[int | None], Evidence]
+"""Gives the passage of a window, or no evidence."""
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|avg|mean|median|count|(min|max)(imum)?):?", re.IGNORECASE)
 
 
@@ -41,15 +55,6 @@ class Text(Example):
         return [self.text if self.text_pair is None else (self.text, self.text_pair)]
 
 
-class Evidence(TypedDict, total=False):
-    label: str
-    start: int | None
-    end: int | None
-    text: str | None
-    field: str | None
-    """For a pair: the text in which it lies."""
-
-
 class TextPrediction(Prediction, total=False):
     label: str | float | None
     labels: list[str]
@@ -57,66 +62,67 @@ class TextPrediction(Prediction, total=False):
     scores: dict[str, float | None]
     evidence: Evidence
     evidence_by_label: list[Evidence]
-
-
-class Segments:
-    """The segments in which a model read one document, and which of them decided."""
-
-    def __init__(self, example: Text, tokens: Tokens, output: Outputs) -> None:
-        self.example, self.tokens = example, tokens
-        lengths = output.get("segment_lengths", np.array([max(len(tokens.ids), 1)]))  # A short text is read whole.
-        self.logits: Array = output.get("segment_logits", output["logits"][None])[lengths > 0]
-        self.lengths: Array = lengths[lengths > 0]
-
-    def passage(self, segment: Any) -> Evidence:
-        """A segment that holds the end of one text and the start of the other counts for the one it has more of."""
-        stop = self.lengths[: segment + 1].sum()
-        span = slice(stop - self.lengths[segment], stop)
-        sides = self.tokens.sides[span]
-        side = int((sides == 1).sum() > (sides == 0).sum())
-        offsets, text = self.tokens.offsets[span][sides == side], self.example.texts[side]
-        if not len(offsets) and segment:  # It has only a closing token, which saw the segment before it in the memory.
-            return self.passage(segment - 1)
-        start, end = trimmed(text, offsets[0, 0], offsets[-1, 1]) if len(offsets) else (0, 0)
-        found = Evidence(start=start, end=end, text=text[start:end])
-        return found if self.example.text_pair is None else found | {"field": TEXT_FIELDS[side]}
+    for_pooling: dict[str, Array]
+    """A labelled document's logits under each pooling. Users do not get them."""
 
 
 @dataclass(kw_only=True)
 class TextFormat(Format[Text, TextPrediction]):
-    reads_segments: bool
-    """Then nothing is cut, and a prediction has `evidence`."""
+    reading: str | None
+    """How a long text is read: in segments with `memory`, or in separate `windows`. If neither, it is cut."""
+    pooling: str
+    without_evidence: list[str]
+    """The classes that no single passage decides."""
     example_class = Text
 
     def _decide(self, logits: Array | None) -> TextPrediction:
         """The logits are None for a row without text."""
         raise NotImplementedError
 
-    def _evidence(self, segments: Segments, logits: Array) -> TextPrediction:
-        """The segment whose logit became that of the likeliest class."""
-        return {"evidence": segments.passage(segments.logits[:, logits.argmax()].argmax())}
+    def _evidence(self, logits: Array, window_logits: Array, spans: list[Array], show: Show) -> TextPrediction:
+        """The window that speaks most for the predicted class, against the strongest other class there."""
+        chosen = logits.argmax()
+        log_odds = window_logits[:, chosen] - np.delete(window_logits, chosen, axis=1).max(axis=1)
+        has_evidence = self.names[chosen] not in self.without_evidence
+        return {"evidence": show(deciding_window(spans, log_odds) if has_evidence else None)}
 
     def _scores(self, probabilities: Array | None) -> TextPrediction:
         values = [] if probabilities is None else probabilities.tolist()
         return {"scores": dict(zip_longest(self.names, values))} if self.all_scores else {}
 
     def encode(self, examples: Sequence[Text]) -> list[list[Feature]]:
+        """A memory carries a cause on into later segments, so evidence always comes from windows read alone."""
         sequences = [example.sequences[0] for example in examples]
-        features = map(self._feature, self._tokens(sequences)) if self.reads_segments else self._truncated(sequences)
-        return [[feature] for feature in features]
+        if not self.reading:
+            return [[feature] for feature in self._truncated(sequences)]
+        by_example = []
+        for example, tokens in zip(examples, self._tokens(sequences), strict=True):
+            whole = [self._feature(tokens)] * (self.reading == "memory" and len(tokens.ids) > self.max_length)
+            if example.target is None:  # Each window keeps the tokens of the whole text, to which the evidence points.
+                apart = [replace(self._feature(window), tokens=tokens) for window in windows(tokens, self.max_length)]
+                by_example.append(whole + apart)
+            else:
+                by_example.append(whole or list(map(self._feature, windows(tokens, self.max_length))))
+        return by_example
 
     def decode(self, example: Text, features: Sequence[Feature], outputs: Sequence[Outputs]) -> TextPrediction:
-        prediction = self._decide(logits := outputs[0]["logits"])
-        if self.reads_segments and example.target is None:
-            prediction |= self._evidence(Segments(example, features[0].tokens, outputs[0]), logits)
+        pieces = by_segment(outputs[0]) if self.reading == "memory" else (by_window(outputs), np.ones(len(outputs)))
+        prediction = self._decide(logits := pooled(*pieces, self.pooling))
+        if self.reading and example.target is not None:
+            prediction["for_pooling"] = {pooling: pooled(*pieces, pooling) for pooling in ("max", "mean")}
+        elif self.reading:
+            spans = window_spans(tokens := features[0].tokens, self.max_length)
+
+            def show(window: int | None) -> Evidence:
+                return no_evidence(example.texts) if window is None else passage(example.texts, tokens, spans[window])
+
+            prediction |= self._evidence(logits, by_window(outputs[-len(spans) :]), spans, show)
         return prediction | {"for_scoring": logits} if self.keeps_logits else prediction
 
     def blank(self, example: Text) -> TextPrediction | None:
         if "".join(example.texts).strip():
             return None
-        evidence = Evidence(start=None, end=None, text=None)
-        evidence = evidence if example.text_pair is None else evidence | {"field": None}
-        return self._decide(None) | {"evidence": evidence} if self.reads_segments else self._decide(None)
+        return self._decide(None) | {"evidence": no_evidence(example.texts)} if self.reading else self._decide(None)
 
 
 @dataclass(frozen=True)
@@ -129,6 +135,12 @@ class TextTask(Task[Text]):
         is_multi_label = config.problem_type == "multi_label_classification"
         by_classes = config.problem_type if is_multi_label else "single_label_classification"
         return bool(self.problem_type == ("regression" if config.num_labels == 1 else by_classes))
+
+    def text_settings(self, config: Any) -> dict[str, Any]:
+        """The fields that every `TextFormat` has."""
+        reading = "memory" if getattr(config, "segment_len", None) else "windows" * hasattr(config, "window_len")
+        without_evidence = (getattr(config, "finetuning", None) or {}).get("without_evidence", [])
+        return {"reading": reading or None, "pooling": pooling_of(config), "without_evidence": without_evidence}
 
     def read(self, source: Source, labelled: bool, report: ReadReport, known: Collection[str] = ()) -> Iterator[Text]:
         for row in self._rows(source, labelled, report):
