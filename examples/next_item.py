@@ -6,14 +6,17 @@ item depends on the last visit to its department, which often lies in an earlier
 python examples/next_item.py --output-dir recommender
 """
 
+import json
 import random
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
 
-from transformers_xl import TransfoXLConfig, TransfoXLLMHeadModel
+from transformers_xl import TransfoXLConfig, TransfoXLLMHeadModel, evaluate_file
 
 DEPARTMENTS, ITEMS_IN_EACH, PAD = 8, 5, 0
 
@@ -41,17 +44,25 @@ sizes = {"d_model": 48, "d_embed": 48, "n_layer": 2, "n_head": 4, "d_head": 12, 
 memory = {"segment_len": 4, "mem_len": 16, "zero_init_mems": False, "same_length": False}
 training = {"pre_lnorm": True, "dropout": 0.0, "init_std": 0.15}
 config = TransfoXLConfig(vocab_size=1 + DEPARTMENTS * ITEMS_IN_EACH, **sizes, **memory, **training)
-model = TransfoXLLMHeadModel(config)
-trainer = Trainer(model, arguments, collate, [session() for _ in range(10_000)])
+sessions = [session() for _ in range(10_000)]
+trainer = Trainer(TransfoXLLMHeadModel(config), arguments, collate, sessions)
 trainer.train()
 trainer.save_model()
 
-held_out = [session()["input_ids"] for _ in range(300)]
-history = collate([{"input_ids": items[:-1]} for items in held_out])
-rows, last = torch.arange(len(held_out)), history["attention_mask"].sum(dim=1) - 1
-for mem_len in (config.mem_len, 0):
-    with torch.no_grad():
-        inputs = {name: history[name].to(model.device) for name in ("input_ids", "attention_mask")}
-        offered = model.eval()(**inputs, mem_len=mem_len).logits[rows, last].topk(3).indices.tolist()
-    hits = sum(items[-1] in three for items, three in zip(held_out, offered, strict=True))
-    print(f"With a memory of {mem_len}, the hit rate of three suggestions is {hits / len(held_out):.2f}")
+# The baseline offers the most popular items to everybody. As a model, it is an output layer with only a bias.
+baseline = TransfoXLLMHeadModel(config).requires_grad_(False)
+bought = torch.tensor([item for row in sessions for item in row["input_ids"]])
+baseline.get_output_embeddings().weight.zero_()
+baseline.get_output_embeddings().bias.copy_(bought.bincount(minlength=config.vocab_size).log1p())
+
+with TemporaryDirectory() as folder:
+    baseline.save_pretrained(folder)
+    held_out = Path(folder, "sessions.jsonl")
+    held_out.write_text("".join(json.dumps(session()) + "\n" for _ in range(300)))
+    for name, model, mem_len in [
+        ("With memory", arguments.output_dir, config.mem_len),
+        ("Without memory", arguments.output_dir, 0),
+        ("Most popular", folder, 0),
+    ]:
+        results = evaluate_file(model, held_out, top_k=3, mem_len=mem_len, reset_documents=True)
+        print(f"{name:15}", *(f"{metric} {results[metric]:.2f}" for metric in ("recall_at_3", "mrr_at_3", "ndcg_at_3")))

@@ -14,7 +14,8 @@ from .recurrence import LayerMemory, Recurrence
 Rule = Callable[[int, Tensor, Tensor, int | None], Tensor]
 UNEVEN_PADDING = (
     "The rows have read different numbers of tokens, and this model's layers do not keep them in step, so one "
-    "attention mask cannot describe its mems. Run such rows in separate calls, without padding or resets."
+    "attention mask cannot describe its mems. Run such rows in separate calls, without padding or resets, and "
+    "train with empty_memory_rate=0."
 )
 
 

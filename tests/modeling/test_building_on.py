@@ -77,5 +77,5 @@ def test_a_replay_in_one_call_gives_what_the_agent_saw_step_by_step(cls, options
 def test_the_recommender_needs_its_memory(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["next_item", "--output-dir", str(tmp_path), "--use-cpu"])
     example("next_item")
-    with_memory, without = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-2:])
-    assert with_memory > 0.85 and without < 0.7
+    with_memory, without, popular = (float(line.split()[-5]) for line in capsys.readouterr().out.splitlines()[-3:])
+    assert with_memory > 0.75 and without < 0.6 and popular < 0.1

@@ -17,6 +17,7 @@ from ..modeling.heads.generation import continuation
 from ..options.declaring import PathLike, Results, job
 from ..options.shared import BatchSize, EncodingOptions, ModelOptions, PrecisionOptions
 from ..tables.files import File
+from .fasta import fasta_records, is_fasta
 from .ids import BareIds, text_tokenizer, tokenizer_or_ids
 from .infilling import MAX_BEAMS, fill_blanks
 from .scoring import check_context, score
@@ -121,7 +122,7 @@ def fill_text(options: FillOptions) -> Results:
 @dataclass(kw_only=True)
 class ScoreOptions(ModelOptions, EncodingOptions, PrecisionOptions):
     text: Annotated[list[str] | None, "The texts to score, or ids for a model without a tokenizer."] = None
-    file: Annotated[PathLike | None, "A file with one text on each line, in place of them."] = None
+    file: Annotated[PathLike | None, "In place of them, a file with a text on each line, or FASTA."] = None
     batch_size: BatchSize = 16
     bidirectional: Annotated[bool, "With XLNet, score each token given all the others, and list these scores."] = False
 
@@ -134,7 +135,11 @@ def score_texts(options: ScoreOptions) -> Results:
         raise ValueError("Pass either --text or --file.")
     if not options.file:
         options.refuse("without --file", "encoding")
-    texts = options.text or list(File(Path(str(options.file)), options.encoding).filled_lines())
+    file, headers = File(Path(str(options.file)), options.encoding), None
+    texts = options.text or list(file.filled_lines())
+    if options.file and is_fasta(file.format, texts):
+        records = list(fasta_records(texts))
+        headers, texts = [header for header, _ in records], [sequence for _, sequence in records]
     if not texts:
         raise ValueError(f"{options.file} is empty: it holds no text.")
     loaded = load_trained(AutoModelForCausalLM, options.model, int8=options.int8)
@@ -150,4 +155,4 @@ def score_texts(options: ScoreOptions) -> Results:
         }
         for line, s in zip(texts, scores, strict=True)
     ]
-    return {"scores": rows}
+    return {"scores": [{"name": name} | row for name, row in zip(headers, rows, strict=True)] if headers else rows}

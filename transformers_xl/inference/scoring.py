@@ -181,9 +181,13 @@ def _given_all_others(model: Any, ids: Tensor, batch_size: int) -> Tensor:
     return log_probs
 
 
+def positions_at_once(model: Any) -> int:
+    return int(max(MIN_POSITIONS, MAX_LOGITS // model.config.vocab_size))
+
+
 def _losses(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
     """The losses [N] of `targets` [N] given `hidden` [N, C]. A head's own `forward` would hold all logits at once."""
-    step = max(MIN_POSITIONS, MAX_LOGITS // model.config.vocab_size)
+    step = positions_at_once(model)
     # One tensor for all results: a small one kept from each step would stop malloc from reusing the logits' memory.
     losses = torch.empty(len(targets), dtype=precise(hidden[:0]).dtype, device=targets.device)
     for states, ids, part in zip(hidden.split(step), targets.split(step), losses.split(step), strict=True):

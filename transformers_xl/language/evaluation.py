@@ -28,6 +28,7 @@ class EvaluateFileOptions(ModelOptions, NextTokenOptions, PrecisionOptions):
     clamp_len: Annotated[int | None, "Encode greater distances as this one; -1 for no limit."] = None
     same_length: Annotated[bool | None, "Every position sees equally many keys."] = None
     batch_size: Annotated[int, "Cut the corpus into this many equal streams. Their first tokens are not scored."] = 1
+    top_k: Annotated[int | None, "Also report the recall, MRR and NDCG of the next token among this many."] = None
     dynamic: Annotated[bool, "Learn from each segment after scoring it."] = False
     dynamic_learning_rate: Annotated[float, "How fast to learn."] = DynamicEvaluation.learning_rate
     dynamic_decay: Annotated[float, "How fast to return to the original weights."] = DynamicEvaluation.decay
@@ -36,6 +37,8 @@ class EvaluateFileOptions(ModelOptions, NextTokenOptions, PrecisionOptions):
         super().__post_init__()
         if bool(self.file) == bool(self.dataset_name):
             raise ValueError("Pass either --file or --dataset-name.")
+        if self.top_k is not None and self.top_k < 1:
+            raise ValueError(f"--top-k must be at least 1, not {self.top_k}.")
         if self.dynamic and self.bf16:
             raise ValueError("--dynamic changes the weights after each segment, so it does not go with --bf16.")
         if not self.dynamic:
@@ -73,6 +76,7 @@ def evaluate_file(options: EvaluateFileOptions) -> Results:
     fit_to_model(corpus, config)
     streams = Streams(corpus, objective, options.batch_size)
     adaptation = DynamicEvaluation(options.dynamic_learning_rate, options.dynamic_decay) if options.dynamic else None
-    scores = stream_loss(load_trained(AutoModelForCausalLM, model, config, options.int8), streams, adaptation)
+    loaded = load_trained(AutoModelForCausalLM, model, config, options.int8)
+    scores = stream_loss(loaded, streams, adaptation, top_k=options.top_k)
     used = {"tgt_len": objective.tgt_len} | {name: getattr(config, name) for name in MEMORY_SETTINGS}
     return {**scores, "tokens_in_file": len(corpus), **used, "batch_size": options.batch_size}

@@ -12,7 +12,7 @@ from .sources import Paths, Source
 
 MAX_VOCABULARY = 2**22
 """Five times One Billion Word's. Greater ids are more likely hashes or keys than places in a vocabulary."""
-CorpusFiles = Annotated[Paths | None, "Text, folders, tables of text or token ids, or .npy files of token ids."]
+CorpusFiles = Annotated[Paths | None, "Text, FASTA, folders, tables of text or token ids, or .npy files of token ids."]
 
 
 @dataclass(kw_only=True)

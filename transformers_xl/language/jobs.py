@@ -76,6 +76,7 @@ class LanguageOptions(RunOptions, CorpusOptions):
 @dataclass(kw_only=True)
 class TrainOptions(LanguageOptions, NextTokenOptions):
     add_words: Annotated[int, "Add up to this many of the corpus's commonest unknown words to those of --model."] = 0
+    segments_per_step: Annotated[int, "Segments in a step. Gradients flow through the memory between them."] = 1
     eval_mem_len: Annotated[int | None, "Positions in the memory during evaluation."] = None
     muon_learning_rate: Annotated[float | None, "Muon's rate for the layers, or 0 for none. 0.02 is usual."] = None
     average_last: Annotated[float | None, "Average the weights over this last share of the steps, or 0 for none."] = (
@@ -113,9 +114,11 @@ def train(run: Run, options: TrainOptions) -> Results:
         tested |= {} if eval_mem_len is None else {"mem_len": eval_mem_len}
         reading = {"reset_documents": resets, "spelled_out": may_be_spelled_out or bool(sources[0].spelled_out)}
         config.evaluation = tested | {name: True for name, is_set in reading.items() if is_set} or None
-        objective = NextTokenObjective(config.tgt_len, reset_documents=resets)
+        objective = NextTokenObjective(
+            config.tgt_len, reset_documents=resets, segments_per_step=options.segments_per_step
+        )
         longer = recipe.data.get("eval_mem_len") if eval_mem_len is None and options.mem_len is None else eval_mem_len
-        return objective, replace(objective, mem_len=longer)
+        return objective, replace(objective.for_evaluation(), mem_len=longer)
 
     trainer = _trainer(run, recipe, options, sources, make_tokenizer, make_objectives)
     equip(trainer, recipe.data, options.muon_learning_rate, options.average_last)

@@ -15,6 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from ..loading.models import family_of
 from ..modeling.checks import IGNORE_INDEX
+from ..modeling.memory import Memory
 from ..training.settings import use_one_gpu
 from ..training.supported import WITH_MEMORY
 from ..training.trainer import BaseTrainer
@@ -26,6 +27,7 @@ from .streams import (
     Objective,
     Streams,
     labels_of,
+    memories_in,
     memory_tensors,
     stream_numbers,
     trained_tgt_len,
@@ -187,30 +189,19 @@ def _in_lanes(
     saved: dict[str, Tensor], objective: Objective, batch_size: int, lanes: int, own: range
 ) -> dict[str, Tensor]:
     """The `own` lanes of `MemoryCarrier` states that may have divided the same streams among other lanes."""
-    states = [saved[key] for key in sorted(filter(str.isdigit, saved), key=int)]  # Each [layers, M, B, C].
-    if not states:
-        return {}
-    if sum(state.shape[2] for state in states) != batch_size * lanes:
+    memories = memories_in(saved)
+    sizes = [saved[str(lane)].shape[2] for lane in memories]
+    if memories and sum(sizes) != batch_size * lanes:
         raise ValueError("The checkpoint lacks the memory of some streams. Copy every node's memory files into it.")
-    mask_keys = {int(key.partition(".")[0]): key for key in saved if not key.isdigit()}
+    if len(memories) in (0, lanes):  # Joining would pad some of them, which changes the rounding.
+        return memory_tensors({lane: memories.get(lane) for lane in own})
 
     def streams_of(lane: int, size: int) -> list[int]:
         return stream_numbers(objective, range(lane * size, (lane + 1) * size))
 
-    by_stream = {
-        stream: (state[:, :, row], saved[mask_keys[lane]][row] if lane in mask_keys else None)
-        for lane, state in enumerate(states)
-        for row, stream in enumerate(streams_of(lane, state.shape[2]))
-    }
-    result = {}
-    for lane in own:
-        memories, masks = zip(*(by_stream[stream] for stream in streams_of(lane, batch_size)), strict=True)
-        result[str(lane)] = torch.stack(memories, dim=2)
-        if some := [mask for mask in masks if mask is not None]:
-            result[f"{lane}.attention_mask"] = torch.stack(
-                [torch.ones_like(some[0]) if mask is None else mask for mask in masks]
-            )
-    return result
+    joined = Memory.cat(memories.values())
+    rows = np.argsort([stream for lane, size in enumerate(sizes) for stream in streams_of(lane, size)])
+    return memory_tensors({lane: joined.select_rows(rows[streams_of(lane, batch_size)].tolist()) for lane in own})
 
 
 def _corpus(dataset: object) -> Corpus:

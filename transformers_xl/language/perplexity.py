@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from ..modeling.checks import IGNORE_INDEX
+from .ranking import RANKING_METRICS, summing_ranks
 from .streams import MemoryCarrier, Streams, labels_of
 
 MAX_LOSS = 700  # math.exp overflows a little above this.
@@ -59,14 +60,18 @@ class DynamicEvaluation:
 
 
 def stream_loss(
-    model: Any, streams: Streams, dynamic: DynamicEvaluation | None = None, progress: bool = True
+    model: Any,
+    streams: Streams,
+    dynamic: DynamicEvaluation | None = None,
+    progress: bool = True,
+    top_k: int | None = None,
 ) -> dict[str, float]:
-    """The mean loss per scored token, with a memory of its own.
+    """The mean loss per scored token, with a memory of its own. With `top_k`, also the ranking metrics.
 
     Processes share out the lanes, or else the rows of a single lane, so their number does not change the result.
     """
     state, carrier = PartialState(), MemoryCarrier()
-    totals = torch.zeros(2, dtype=torch.float64)
+    totals = torch.zeros(2 + len(RANKING_METRICS), dtype=torch.float64)
     hidden_bar = None if progress and state.is_main_process else True  # None shows it on a terminal.
     was_training = model.training
     model.eval()
@@ -75,18 +80,21 @@ def stream_loss(
             batch, all_tokens = _own_share(streams, step, state)
             loss = None
             if batch is not None:
-                loss = carrier(model, send_to_device(batch, model.device), output_logits=False).losses.sum()
-                totals += torch.tensor([loss.item(), (labels_of(batch) != IGNORE_INDEX).sum()], dtype=torch.float64)
+                labels = labels_of(batch)
+                with summing_ranks(model, labels, top_k, totals[2:]) if top_k else nullcontext():
+                    loss = carrier(model, send_to_device(batch, model.device), output_logits=False).losses.sum()
+                totals[:2] += torch.tensor([loss.item(), (labels != IGNORE_INDEX).sum()], dtype=torch.float64)
             if learn:
                 learn(None if loss is None else loss / all_tokens)
     model.train(was_training)
     if state.num_processes > 1:
         totals = reduce(totals.to(state.device), "sum")
-    total, tokens = totals.tolist()
+    total, tokens, *sums = totals.tolist()
     if not tokens:
         raise ValueError(f"{streams.corpus.name} has nothing to predict: its rows are too short.")
     unknown = {} if streams.corpus.unknown is None else {"unknown": streams.corpus.unknown}
-    return {**loss_metrics(total / tokens), "tokens": int(tokens), **unknown}
+    ranking = {f"{name}_at_{top_k}": own / tokens for name, own in zip(RANKING_METRICS, sums, strict=True) if top_k}
+    return {**loss_metrics(total / tokens), **ranking, "tokens": int(tokens), **unknown}
 
 
 def _own_share(streams: Streams, step: int, state: Any) -> tuple[dict[str, Any] | None, int]:

@@ -14,6 +14,7 @@ from typing import Self, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
+from ..inference.fasta import fasta_records, is_fasta
 from ..inference.ids import as_ids
 from ..options.declaring import PathLike
 from ..options.shared import FileOptions
@@ -80,7 +81,7 @@ def _folders_under(folder: Path, above: list[Path]) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Source:
-    """The documents of some files or of a data set. A document is a text file, or a row's `text_column`."""
+    """The documents of some files or of a data set. A document is a text file, a FASTA record or a row's cell."""
 
     locations: Sequence[PathLike]
     parts: Sequence[File | Rows]
@@ -196,6 +197,7 @@ class Source:
             with file.path.open("rb") as content:
                 digest.update(hashlib.file_digest(content, "sha256").digest())
             digest.update(repr((file.format, file.encoding, file.dialect, file.header)).encode())
+            digest.update(b"FASTA" * (file in self.texts and _is_fasta(file)))  # Older caches read it as prose.
         for row in () if self.files else self._rows(self.parts[0]):
             digest.update(hashlib.sha256(repr(row.values["text"]).encode()).digest())
         return digest.hexdigest()
@@ -223,7 +225,12 @@ class Source:
 
     def _documents(self) -> Iterator[File | str]:
         for part in self.parts:
-            yield from [part] if self._is_text(part) else (row.text("text") for row in self._rows(part))
+            if not self._is_text(part):
+                yield from (row.text("text") for row in self._rows(part))
+            elif _is_fasta(part):
+                yield from (sequence for _, sequence in fasta_records(part.lines()))
+            else:
+                yield part
 
 
 def _columns(text_column: str) -> dict[str, list[str]]:
@@ -239,6 +246,11 @@ def _is_running_text(file: File, text_column: str) -> bool:
         return not is_table(replace(file), _columns(text_column), {})
     except NotText:
         return not file.dialect
+
+
+def _is_fasta(file: File) -> bool:
+    with file.open(errors="replace") as text:
+        return is_fasta(file.format, iter(partial(text.readline, MAX_PIECE), ""))
 
 
 def _is_array(part: File | Rows) -> TypeGuard[File]:

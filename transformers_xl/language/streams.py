@@ -1,7 +1,7 @@
 """Cutting a corpus into contiguous streams, and carrying each stream's memory from batch to batch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from operator import itemgetter
 from typing import Any, Protocol
@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedModel
 
@@ -17,6 +18,7 @@ from ..inference.scoring import left_to_right_inputs
 from ..loading.models import family_of
 from ..modeling.checks import IGNORE_INDEX
 from ..modeling.memory import Memory
+from ..modeling.memory.mems import contents_of, memory_of
 from ..modeling.transfo_xl.heads import LARGE_VOCABULARY
 from .corpus import Corpus
 from .shuffling import Order, ShuffledCorpus, group_starts
@@ -69,30 +71,37 @@ class NextTokenObjective(Objective):
         mem_len: Overrides the model's.
         model_type: `transfo-xl` or `xlnet`.
         reset_documents: Start each document afresh, so that none sees those before it.
+        segments_per_step: Segments in a training batch. Gradients flow through the memory from each to those before
+            it, and so reach any weights in `update_memory`. RAM grows with it.
     """
 
     tgt_len: int
     mem_len: int | None = None
     model_type: str = "transfo-xl"
     reset_documents: bool = False
+    segments_per_step: int = 1
 
     def __post_init__(self) -> None:
         if self.reset_documents and self.model_type == "xlnet":
             raise ValueError("Only Transformer-XL can reset at the end of a document.")
         if self.tgt_len < 1 or (self.mem_len or 0) < 0:
             raise ValueError(f"tgt_len must be positive and mem_len not negative: got {self.tgt_len}, {self.mem_len}.")
+        if self.segments_per_step < 1:
+            raise ValueError(f"segments_per_step must be at least 1, not {self.segments_per_step}.")
 
     def steps(self, tokens: int, all_rows: int) -> int:
-        return -(-(tokens // all_rows - 1) // self.tgt_len)
+        return -(-(tokens // all_rows - 1) // (self.tgt_len * self.segments_per_step))
 
     def batch(self, corpus: Corpus, place: Place) -> dict[str, Any]:
         # As in the authors' code: equal rows, the remainder dropped, and a short last segment.
-        row_len, first = len(corpus) // place.all_rows, place.step * self.tgt_len
-        stop = min(first + self.tgt_len + 1, row_len)
+        row_len, step_len = len(corpus) // place.all_rows, self.tgt_len * self.segments_per_step
+        first, stop = place.step * step_len, min((place.step + 1) * step_len + 1, row_len)
         spans = [slice(row * row_len + first, row * row_len + stop) for row in place.rows]
         window = np.stack([corpus[span] for span in spans])
         inputs = left_to_right_inputs(self.model_type, torch.from_numpy(window))
         inputs["mem_len"] = self.mem_len
+        if self.segments_per_step > 1:  # One call reads them all, as DDP and FSDP need.
+            inputs |= {"segment_len": self.tgt_len, "detach_mems": False}
         if self.reset_documents:
             starts = np.stack([corpus.starts_document(span) for span in spans])
             inputs["resets"] = torch.from_numpy(starts[:, :-1].copy())
@@ -102,7 +111,7 @@ class NextTokenObjective(Objective):
         return {name: value for name, value in inputs.items() if value is not None}
 
     def for_evaluation(self) -> "NextTokenObjective":
-        return self
+        return replace(self, segments_per_step=1)
 
 
 def trained_tgt_len(config: Any) -> int:
@@ -222,7 +231,7 @@ class MemoryCarrier:
             batch: An item of `Streams`.
             output_logits: False spares an adaptive softmax most of its work. By default there are logits, unless such
                 a softmax has more than 65,536 words. XLNet always has them.
-            arguments: More for the model's `forward`.
+            arguments: More for the model's `forward`. Only `detach_mems=False` lets gradients reach earlier batches.
         """
         inputs = dict(batch)
         lane, restart = inputs.pop("lane"), inputs.pop("restart")
@@ -236,11 +245,13 @@ class MemoryCarrier:
         if mems is not None and emptied_rows:
             mems = mems.reset_rows(emptied_rows)
         output = model(**inputs | arguments, mems=mems, return_dict=True)
-        self.mems[lane] = output.mems
+        self.mems[lane] = output.mems if arguments.get("detach_mems") is False else _detached(output.mems)
         return output
 
     def state_dict(self) -> dict[str, Tensor]:
         """Each lane's memory [layers, M, B, C] and, if resets have hidden a part of it, its mask [B, M].
+
+        Layers that differ in length are padded on the left, and their lengths are stored too.
 
         It holds the lanes of all processes, because `accelerator.save_state` writes only the first one's result. So
         every process must call it, as `save_state` does.
@@ -259,9 +270,15 @@ class MemoryCarrier:
         Args:
             state: What `state_dict` returned.
         """
-        lanes = filter(str.isdigit, state)
-        self.mems = {}
-        self._loaded = {int(lane): Memory(state[lane].unbind(), state.get(f"{lane}.attention_mask")) for lane in lanes}
+        self.mems, self._loaded = {}, memories_in(state)
+
+
+def _detached(mems: Sequence[Tensor] | None) -> Memory | None:
+    """A step's graph is freed by its backward pass. A subclass may also have returned its `mems` as a list."""
+    past = contents_of(mems)
+    if isinstance(mems, Memory) and not any(states.requires_grad for states in past.states):
+        return mems  # With its KV cache.
+    return memory_of([states.detach() for states in past.states], past.mask, past.host_mask) if past.states else None
 
 
 def _config_of(model: torch.nn.Module) -> Any:
@@ -274,10 +291,23 @@ def memory_tensors(by_lane: Mapping[int, Memory | None]) -> dict[str, Tensor]:
     tensors = {}
     for lane, mems in by_lane.items():
         if mems is not None:
-            tensors[str(lane)] = torch.stack(list(mems))
+            tensors[str(lane)] = pad_sequence(list(mems), batch_first=True, padding_side="left")
+            if len(set(lengths := list(map(len, mems)))) > 1:
+                tensors[f"{lane}.lengths"] = torch.tensor(lengths)
             if mems.attention_mask is not None:
                 tensors[f"{lane}.attention_mask"] = mems.attention_mask.contiguous()
     return tensors
+
+
+def memories_in(tensors: Mapping[str, Tensor]) -> dict[int, Memory]:
+    """The inverse of `memory_tensors`, in the order of the lanes."""
+    by_lane = {}
+    for lane in sorted(map(int, filter(str.isdigit, tensors))):
+        layers = list(tensors[str(lane)])
+        if f"{lane}.lengths" in tensors:
+            layers = [one[len(one) - kept :] for one, kept in zip(layers, tensors[f"{lane}.lengths"], strict=True)]
+        by_lane[lane] = Memory(layers, tensors.get(f"{lane}.attention_mask"))
+    return by_lane
 
 
 def labels_of(batch: dict[str, Any]) -> Tensor:
