@@ -101,7 +101,9 @@ class Contestant:
     def profile(self) -> dict[str, Any]:
         """Of one batch, or of one generated token."""
         if self.work["kind"] != "generation":
-            return profile(self.run, repeats=len(self.work["batches"]))
+            result = profile(self.run, repeats=len(self.work["batches"]))
+            is_one_token = self.work["batches"][0]["input_ids"].numel() == 1
+            return result | ({"bytes": self._bytes_of_a_step(self.mems)} if is_one_token else {})
         from transformers_xl.modeling.fast.plan import Generation  # noqa: PLC0415
 
         prompt, mems = self.work["batches"][0]["input_ids"], None
@@ -113,12 +115,14 @@ class Contestant:
                 mems = self.model(**step(mems=mems)).mems
 
         next_tokens()
-        result = profile(next_tokens, repeats=5)
-        # A step reads each layer's weights, the output layer, and the keys, values and position keys of the memory.
+        return profile(next_tokens, repeats=5) | {"bytes": self._bytes_of_a_step(mems)}
+
+    def _bytes_of_a_step(self, mems: Any) -> int:
+        """It reads each layer's weights, the output layer, and the keys, values and position keys of the memory."""
         weights = [p for name, p in self.model.named_parameters(remove_duplicate=False) if "word_emb" not in name]
         read = sum(p.nbytes for p in weights if p.dim() > 1) + 3 * sum(states.nbytes for states in mems)
         config = self.model.config  # The weights of the position keys are not read.
-        return result | {"bytes": read - 4 * config.n_layer * config.d_model * config.n_head * config.d_head}
+        return read - 4 * config.n_layer * config.d_model * config.n_head * config.d_head
 
 
 def main() -> None:

@@ -1,6 +1,4 @@
-"""Times us and the peers in alternation, on the same weights and inputs, and prints the tables of
-docs/performance.md.
-"""
+"""Times us, the peers and our last release in alternation, on the same weights and inputs, and prints tables."""
 
 import argparse
 import json
@@ -16,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from speed_report import report
+from speed_report import draw, report
 from workloads import WORKLOADS, Data, Workload
 
 import transformers_xl as xl
@@ -118,16 +116,23 @@ def main() -> None:
     has_bfloat16 = any(on for name, on in torch.cpu.get_capabilities().items() if "bf16" in name)
     variants = ["int8", "gpt2", "onnxruntime", "openvino", *["bfloat16"] * has_bfloat16]
     parser.add_argument("--also", nargs="*", default=variants, help="the further variants to run")
-    parser.add_argument("--release", default=RELEASE, help="the commit of this package to compare with")
+    parser.add_argument("--release", default=RELEASE, help="a commit of this package, or a folder it is installed in")
+    parser.add_argument("--picture", type=Path, help="draw the ratios against the peer, as in docs/images/speed.png")
     arguments = parser.parse_args()
+    if arguments.picture and "peer" not in arguments.against:
+        parser.error("--picture needs the peer in --against")
     results = {}
     with TemporaryDirectory() as release:
-        if "release" in arguments.against:
+        if Path(arguments.release, "transformers_xl").is_dir():
+            release = arguments.release
+        elif "release" in arguments.against:
             install_release(arguments.release, release)
         for name in arguments.workloads:
             results[name] = measure(WORKLOADS[name], arguments, release)
             print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
     print(report(results))
+    if arguments.picture:
+        draw(results, arguments.picture)
 
 
 if __name__ == "__main__":

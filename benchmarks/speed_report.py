@@ -1,11 +1,15 @@
-"""The tables of docs/performance.md, from the measurements of `speed.py`."""
+"""The tables and the picture that `speed.py` makes of its measurements."""
 
 import statistics
+from pathlib import Path
 from typing import Any
 
+from experiment import panels
 from measuring import hardware, markdown
 from profiling import PARTS
 from workloads import WORKLOADS
+
+BARS = {"ours": {"label": "Ours in float32", "color": "C0"}, "int8": {"label": "Ours in int8", "color": "C1"}}
 
 
 def report(results: dict[str, Any]) -> str:
@@ -32,6 +36,39 @@ def report(results: dict[str, Any]) -> str:
             markdown(others, [row for name, result in results.items() for row in _others(name, result)]),
         ]
     )
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    """One bar for each workload in float32, and one more where int8 ran."""
+    figure, (panel,) = panels(1)
+    figure.set_size_inches(10.5, 1.3 + 0.52 * len(results))
+    labels = []
+    for row, (name, result) in enumerate(results.items()):
+        medians = {variant: statistics.median(times) for variant, times in result["times"].items()}
+        labels.append(
+            f"{WORKLOADS[name].title}\n{result['layers']} layers; the peer takes {_duration(medians['peer'])}"
+        )
+        variants = [variant for variant in BARS if variant in medians]
+        for index, variant in enumerate(variants):
+            ratio, place = medians["peer"] / medians[variant], row + 0.42 * (index - (len(variants) - 1) / 2)
+            bar = panel.barh(place, ratio - 1, 0.38, left=1, **BARS[variant])
+            panel.bar_label(bar, [f"{ratio:.{int(ratio < 10)}f}x ({_duration(medians[variant])})"], padding=4)
+    panel.set_yticks(range(len(labels)), labels, fontsize=9)
+    panel.set(xscale="log", ylim=(len(labels) - 0.4, -0.6), xlabel="Times as fast as the peer in float32 (log scale)")
+    ticks = [tick for tick in (1, 2, 5, 10, 20, 50, 100, 200) if tick < 2 * panel.dataLim.x1]
+    panel.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    panel.set_xlim(min(1, panel.dataLim.x0), 3 * panel.dataLim.x1)
+    panel.minorticks_off()
+    panel.grid(False, axis="y")
+    panel.set_axisbelow(True)
+    by_label = {label: bar for bar, label in zip(*panel.get_legend_handles_labels(), strict=True)}
+    panel.legend(by_label.values(), by_label, loc="lower right", frameon=False)
+    figure.suptitle(f"Against stock XLNet and transformers 4's Transformer-XL\n{hardware()}")
+    figure.savefig(path, dpi=90)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.{int(seconds < 0.1)}f} ms"
 
 
 def _time(result: dict[str, Any], variant: str) -> str:
@@ -64,7 +101,7 @@ def _speed(name: str, result: dict[str, Any]) -> list[object]:
 
 
 def _limits(name: str, result: dict[str, Any], rates: dict[str, float]) -> list[object]:
-    profile, unit = result["profile"], "bytes" if WORKLOADS[name].kind == "generation" else "operations"
+    profile, unit = result["profile"], "bytes" if "bytes" in result["profile"] else "operations"
     share = profile[unit] / rates[unit] / statistics.median(result["times"]["ours"])
     work = f"{profile[unit] / 1e9:,.2f} GB" if unit == "bytes" else f"{profile[unit] / 1e9:,.0f} GFLOP"
     return [name, work, f"{share:.0%}", *(f"{profile['shares'][part]:.0%}" for part in PARTS)]

@@ -43,11 +43,7 @@ def blocked_attention(
     queries: Tensor, keys: Tensor, values: Tensor, position_keys: Tensor, biases: Biases, mask: Mask, dropout: float
 ) -> tuple[Tensor, None]:
     """What `naive_attention` computes, without the weights."""
-    keys, values, position_keys = (
-        keys.to(queries),
-        values.to(queries),
-        position_keys.to(queries),
-    )  # From a 16-bit cache.
+    keys, values, position_keys = (part.to(queries) for part in (keys, values, position_keys))  # From a 16-bit cache.
     if is_tracing():  # A loop over blocks would fix the length in the graph.
         block = _expand(mask, slice(0, mask.query_len), queries.dtype)
         result = _attend(queries, keys, values, position_keys, biases, mask, block, dropout)
@@ -77,19 +73,6 @@ def block_shape(queries: Tensor, key_len: int) -> tuple[int, int]:
     # Many queries of few heads multiply faster, but each query of a block adds one distance that most do not need.
     count = _even_size(query_len, max(MIN_BLOCK, min(2 * CPU_BLOCK if key_len >= 8 * CPU_BLOCK else CPU_BLOCK, rows)))
     return _even_size(heads, max(1, rows // count)), count
-
-
-def biased(queries: Tensor, bias: Tensor) -> Tensor:
-    """(q + bias) / sqrt(D), for queries [B, H, Q, D] and a bias [H, D], in one pass over the queries."""
-    scale = int(queries.shape[-1]) ** -0.5
-    return torch.add(bias.unsqueeze(1).to(queries) * scale, queries, alpha=scale)
-
-
-def segment_step(queries: Tensor, biases: Biases) -> Tensor:
-    """[B, H, Q, 1] how much more another segment scores than the query's own. Softmax ignores the rest of that term."""
-    assert biases.segment is not None and biases.segment_keys is not None
-    difference = (biases.segment_keys[1] - biases.segment_keys[0])[:, None].to(queries.dtype)
-    return (biased(queries, biases.segment) * difference).sum(dim=-1, keepdim=True, dtype=queries.dtype)
 
 
 def shift_to_keys(scores: Tensor, key_len: int, first_column: int = 0) -> Tensor:

@@ -36,7 +36,11 @@ class FastDropout(nn.Dropout):
 
 def linear_in_parts(layer: nn.Linear, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
     """Cut a layer's outputs into parts of the given sizes, and compute each part from its own inputs."""
-    if type(layer) not in (nn.Linear, FastLinear) or not is_bare(layer) or layer.bias is None:
+    is_plain = type(layer) in (nn.Linear, FastLinear) and is_bare(layer) and layer.bias is not None
+    # The parts of many rows would be strided, and so be copied later.
+    if all(rows is inputs[0] for rows in inputs) and (not is_plain or inputs[0].numel() == layer.in_features):
+        return list((linear(inputs[0], layer.weight, layer.bias) if is_plain else layer(inputs[0])).split(sizes, -1))
+    if not is_plain:
         return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
     is_large_table = torch.is_grad_enabled() and layer.weight.numel() >= MIN_WEIGHTS
     if is_large_table and all(_is_large_matmul(rows, layer.weight) for rows in inputs):

@@ -14,6 +14,7 @@ from ..attention.relative import Biases
 from ..attention.segment import Segment, split_heads
 from ..layers import LayerParts
 from ..memory.kv_cache import KVBuffer, KVCache, LayerCache
+from .cpu_ops import is_large
 from .fast_modules import with_fast_ops
 
 STEPS_PER_CAPTURE = 256
@@ -31,35 +32,54 @@ class StepInputs(NamedTuple):
 
 
 class Decoder:
-    """`is_reused` says that it will take many steps, so that work before the first one pays."""
+    """Holds what the steps of some bare layers have in common."""
 
-    def __init__(
-        self, layers: Sequence[LayerParts], shared_biases: Biases | None, wants_graph: bool, is_reused: bool
-    ) -> None:
-        self.layers, self.is_reused = layers, is_reused
+    graph: "GraphedSteps | None" = None
+    last_columns: tuple[object, Tensor] | None = None
+
+    def __init__(self, layers: Sequence[LayerParts], shared_biases: Biases | None, is_reused: bool = False) -> None:
+        self.layers, self.shared_biases, self.is_reused = layers, shared_biases, is_reused
         self.biases = [shared_biases or layer.attention.biases() for layer in layers]
-        self.graph = GraphedSteps(self) if wants_graph else None
+
+    def for_many_steps(self, wants_graph: bool) -> "Decoder":
+        """For one `generate`. No weight changes in it, so a CUDA graph or a 16-bit copy of the weights can pay."""
+        decoder = type(self)(self.layers, self.shared_biases, is_reused=True)
+        decoder.graph = GraphedSteps(decoder) if wants_graph else None
+        return decoder
+
+    def fingerprint(self, probe: Tensor) -> Tensor:
+        """Each layer's key, value and position key for the input [1, 1, C], in one vector."""
+        attentions = [layer.attention for layer in self.layers]
+        if is_large(probe, probe.shape[2]):
+            attentions = [with_fast_ops(attention, probe) for attention in attentions]
+        outputs = [part for one in attentions for part in (*one.keys_and_values(probe), one.position_keys(probe))]
+        return torch.cat(outputs, dim=-1).flatten()
 
     def step(self, streams: Sequence[Tensor], segment: Segment, cache: KVCache) -> tuple[Tensor, list[LayerCache]]:
         """The last stream's output [B, 1, C], and each layer's cache with the new token."""
-        hidden, largest, by_stream = torch.cat(list(streams), dim=1), cache.position_keys.encoding.distance_range[0], []
+        hidden, last, by_stream = torch.cat(list(streams), dim=1), self.last_columns, []
+        largest, batch = cache.position_keys.encoding.distance_range[0], hidden.shape[0]
+        # Once the memory is full, a mask that holds only numbers is the same in each step.
+        is_plain = segment.query_mask is None and not any(map(torch.is_tensor, vars(segment.mask).values()))
+        key = (segment.mask, largest, batch) if is_plain else None
+        if key and last and last[0] == key:
+            return self.compute(hidden, last[1], cache)
         for mask in filter(None, (segment.mask, segment.query_mask)):
             # All distances past `clamp_len` read the same position key, which then stays in the CPU's cache.
             first = max(0, largest - mask.clamp_len) if mask.clamp_len > 0 else 0
             columns, visible = (largest - mask.distances(ALL, ALL)).clamp_(first, largest + 1), mask.visible(ALL, ALL)
-            by_stream.append((columns if visible is None else columns.where(visible, -1)).expand(len(hidden), -1, -1))
-        keys = [cache.position_keys.of(depth, layer.attention, hidden) for depth, layer in enumerate(self.layers)]
-        return self.compute(hidden, torch.cat(by_stream, dim=1), cache.layers, keys)
+            by_stream.append((columns if visible is None else columns.where(visible, -1)).expand(batch, -1, -1))
+        last = self.last_columns = key, torch.cat(by_stream, dim=1)
+        return self.compute(hidden, last[1], cache)
 
-    def compute(
-        self, streams: Tensor, columns: Tensor, caches: list[LayerCache], position_keys: list[Tensor]
-    ) -> tuple[Tensor, list[LayerCache]]:
+    def compute(self, streams: Tensor, columns: Tensor, cache: KVCache) -> tuple[Tensor, list[LayerCache]]:
         """The output, and the caches with the new token. `streams` may be overwritten."""
         inputs = StepInputs(streams, torch.full((1,), columns.shape[-1] - 1, device=streams.device), columns)
+        keys = [cache.position_keys.of(depth, layer.attention, streams) for depth, layer in enumerate(self.layers)]
         if self.graph is not None:
-            return self.graph.step(inputs, caches, position_keys)
-        caches = [cache.extended(1) for cache in caches]
-        return decode_step(self, inputs, [cache.parts() for cache in caches], position_keys), caches
+            return self.graph.step(inputs, cache.layers, keys)
+        caches = [own.extended(1) for own in cache.layers]
+        return decode_step(self, inputs, [own.parts() for own in caches], keys), caches
 
 
 def decode_step(

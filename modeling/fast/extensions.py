@@ -12,7 +12,7 @@ class Extensions:
     """Without these, calls go through the layers and PyTorch's operations."""
 
     decoder: ClassVar[Callable[..., Any] | None] = None
-    """Builds a `Decoder` from a model's layers."""
+    """A subclass of `Decoder`."""
     triton_attention: ClassVar[Callable[..., Any]] = _never
     # Each of the following returns None for an input that does not suit it.
     attention_kernels: ClassVar[list[Callable[..., Any]]] = []

@@ -79,10 +79,8 @@ def with_merged_weights(layers: list[Layer], segment: Segment) -> list[Layer]:
                 own["biases"] = lambda biases=biases: biases
     if segment.query_mask is None and (weights := _matrices(parts, "qkv")):
         merged, device = torch.cat(weights, dim=1), weights[0].device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            merged = (
-                merged.to(torch.get_autocast_dtype(device)) if merged.dtype == torch.float32 else merged
-            )  # One cast.
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):  # One cast for all layers.
+            merged = merged.to(torch.get_autocast_dtype(device)) if merged.dtype == torch.float32 else merged
         sizes = [3 * weight.shape[1] for weight in weights[::3]]
         for own, layer, weight in zip(methods, parts, merged.split_with_sizes(sizes, dim=1), strict=True):
             own["project"] = partial(_project_at_once, layer.attention, weight)

@@ -67,12 +67,8 @@ def fused_attention(kernel: str, inputs: list[Tensor], mask: Mask, dropout: floa
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, mask: Mask, dropout: float, seed: Tensor | None, *inputs: Tensor) -> Tensor:
-        ctx.kernel, ctx.count, ctx.others, outputs = (
-            kernel,
-            len(inputs),
-            (mask, dropout, seed),
-            kernel.empty_outputs(inputs),
-        )
+        ctx.kernel, ctx.count, ctx.others = kernel, len(inputs), (mask, dropout, seed)
+        outputs = kernel.empty_outputs(inputs)
         kernel.forward(Call(inputs, outputs, *ctx.others))
         ctx.save_for_backward(*inputs, *outputs)
         return outputs[0]
@@ -87,9 +83,8 @@ class _Eager(torch.autograd.Function):
 def _call_from(inputs: list[Tensor], outputs: list[Tensor], dropout: float, *fields: Any) -> Call:
     memory_len, segment_len, causal, window, sees_self, zero_len, seed, *tensors = fields
     named = dict(zip(MASK_TENSORS, tensors, strict=True), sees_self=sees_self, zero_len=zero_len)
-    return Call(
-        inputs, outputs, Mask(memory_len, segment_len, inputs[0].device, causal, window, **named), dropout, seed
-    )
+    mask = Mask(memory_len, segment_len, inputs[0].device, causal, window, **named)
+    return Call(inputs, outputs, mask, dropout, seed)
 
 
 @torch.library.custom_op(

@@ -1,6 +1,7 @@
 """Two kinds of layer memory that save work, and the check that cached keys still belong to the model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,33 +9,27 @@ from torch import Tensor
 from ..attention.masks import Mask
 from ..attention.segment import Segment, split_heads
 from ..checks import HostCopy
-from ..layers import Attention, Layer
+from ..layers import Attention
 from ..memory.kv_cache import Encoding, KVCache, LayerCache, PositionKeys, is_same
 from ..memory.mems import Contents, Memory, memory_of
 from ..memory.recurrence import LayerMemory, Recurrence
-from .cpu_ops import is_large
 from .decoder import Decoder
-from .fast_modules import with_fast_ops
 from .layer_kinds import Snapshot
 
 MAX_SHARED_BYTES = 2**28
 """A model keeps its last position keys for the next text only up to this size."""
 
 
+@dataclass
 class BareLayers:
     """A model's layers while they are bare and unchanged, with what calls have built from them."""
 
-    decoder: Decoder | None = None
+    snapshot: Snapshot
+    decoder: Decoder
     probe: Tensor | None = None
     """[1, 1, C] the input of a fingerprint. It has no pattern and no small entry, so that every weight shows."""
     last_cache: KVCache | None = None
     """Without tokens: only the last position keys, and their fingerprint."""
-
-    def __init__(self, snapshot: Snapshot, layers: Sequence[Layer], hidden: Tensor) -> None:
-        self.snapshot, self.parts = snapshot, [layer.parts() for layer in layers]
-        self.attentions, one_state = [layer.attention for layer in self.parts], hidden[:1, :1]
-        if is_large(one_state, hidden.shape[2]):
-            self.attentions = [with_fast_ops(attention, one_state) for attention in self.attentions]
 
 
 class SeparateMemory(LayerMemory):
@@ -153,9 +148,7 @@ class CacheLookup:
             if bare.probe is None:
                 wave = torch.arange(1, hidden.shape[2] + 1, device=hidden.device, dtype=torch.float32).square().sin()
                 bare.probe = (wave + wave.sign() / 2).view(1, 1, -1)
-            probe, attentions = bare.probe.to(hidden), bare.attentions
-            outputs = [part for one in attentions for part in (*one.keys_and_values(probe), one.position_keys(probe))]
-            self.fingerprint = torch.cat(outputs, dim=-1).flatten()
+            self.fingerprint = bare.decoder.fingerprint(bare.probe.to(hidden))
             checks += [is_same(self.fingerprint, self.found.fingerprint)] if self.found else []
         else:
             self.found = None
@@ -167,7 +160,7 @@ class CacheLookup:
         encoding, fingerprint = Encoding.covering(mask, bi_data), self.fingerprint
         if found is not None and found.position_keys.encoding == encoding:
             return found._replace(generation=self.generation)
-        first = None if self.bare is None else next(iter(self.bare.parts[0].projections.values()))
+        first = None if self.bare is None else next(iter(self.bare.decoder.layers[0].projections.values()))
         keys = PositionKeys(encoding, getattr(first, "kv_cache_dtype", None))  # An int8 layer may ask for one.
         largest, smallest = encoding.distance_range
         if self.bare and fingerprint is not None and fingerprint.nbytes // 3 * (largest - smallest) <= MAX_SHARED_BYTES:

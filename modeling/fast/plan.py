@@ -73,6 +73,7 @@ class Plan:
         streams: The embedded segment [B, T, C], and any query stream of XLNet.
         mem_len: How many tokens each row keeps. None keeps all.
         shows_layers: The caller asked for each layer's states or attention weights, or passed a head mask.
+        shared_biases: Set if all layers have the same u and v.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class Plan:
         mem_len: int | None,
         hints: Hints,
         shows_layers: bool,
+        shared_biases: Biases | None = None,
     ) -> None:
         self.model, self.layers, self.dropout = model, cast(list[Layer], list(layers)), dropout
         self.streams, self.hidden, self.past, self.mem_len = streams, streams[0], past, mem_len
@@ -99,10 +101,10 @@ class Plan:
             self.kind = LayerKind.CUSTOM
         else:
             self.kind, self.bare = LayerKind.BARE, _BARE_LAYERS.get(model)
-            roots = [layers, dropout, *model.parameters(recurse=False)]  # All layers may share their biases.
+            roots = [layers, dropout, *(shared_biases or ())]
             is_known = run is not None and run.hook_count == RemovableHandle.next_id
             if self.bare is None or not (is_known or self.bare.snapshot.is_current(roots)):
-                self._look_at_layers(Snapshot(roots))
+                self._look_at_layers(Snapshot(roots), shared_biases)
             if run is not None and self.bare is not None:
                 run.hook_count = RemovableHandle.next_id
         read_positions = hints.read_positions if self.kind != LayerKind.CUSTOM and len(streams) == 1 else None
@@ -121,11 +123,12 @@ class Plan:
         ):
             self.lookup = CacheLookup(self.bare, self.hidden, past, run and run.identity, hints.transfer)
 
-    def _look_at_layers(self, snapshot: Snapshot) -> None:
+    def _look_at_layers(self, snapshot: Snapshot, shared_biases: Biases | None) -> None:
         self.kind, self.bare = snapshot.kind, None
         _BARE_LAYERS.pop(self.model, None)
         if self.kind == LayerKind.BARE and not (self.model.training or torch.is_grad_enabled()):
-            self.bare = _BARE_LAYERS[self.model] = BareLayers(snapshot, self.layers, self.hidden)
+            decoder = (Extensions.decoder or Decoder)([one.parts() for one in self.layers], shared_biases)
+            self.bare = _BARE_LAYERS[self.model] = BareLayers(snapshot, decoder)
 
     def prepare(
         self, segment: Segment, detach_mems: bool, shows_weights: bool, reuse_len: int = 0, bi_data: bool = False
@@ -155,13 +158,9 @@ class Plan:
         is_simple = mask.segment_ids is None and mask.zero_windows is None and not cache.position_keys.encoding.bi_data
         if not (is_simple and mask.segment_len == self.streams[-1].shape[1] == 1 and Extensions.decoder):
             return None
-        # A CUDA graph and 16-bit copies of the weights serve one `generate`, in which no weight changes.
-        owner = self.bare if run is None else run
-        if (decoder := owner.decoder) is None:
-            wants_graph = run is not None and run.wants_cuda_graph
-            decoder = owner.decoder = Extensions.decoder(
-                self.bare.parts, segment.shared_biases, wants_graph, run is not None
-            )
+        decoder = self.bare.decoder
+        if run is not None:
+            decoder = run.decoder = run.decoder or decoder.for_many_steps(run.wants_cuda_graph)
         output, caches = decoder.step(self.streams, segment, cache)
         recurrence.keep_caches(caches)
         return output

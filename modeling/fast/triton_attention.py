@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..attention.masks import Mask
 from ..attention.relative import Biases
-from .blocked_attention import biased, blocked_attention, segment_step
+from .blocked_attention import blocked_attention
 from .fused_attention import KERNELS, Call, Kernel, constant, fused_attention, needs_plain_operators
 
 MIN_QUERIES, MIN_WIDTH, MAX_WIDTH = 2, 16, 128
@@ -48,11 +48,24 @@ def triton_attention(
     fits_tiles = queries.shape[3] <= MAX_WIDTH and shared_memory(queries.device) >= SMALLEST_SHARED_MEMORY
     if needs_plain_operators() or not (is_covered and fits_tiles and queries.shape[2] >= MIN_QUERIES):
         return blocked_attention(queries, keys, values, position_keys, biases, mask, dropout)
-    steps = queries.new_zeros(queries.shape[:3]) if mask.segment_ids is None else segment_step(queries, biases)[..., 0]
+    steps = queries.new_zeros(queries.shape[:3]) if mask.segment_ids is None else _segment_step(queries, biases)
     by_key = (tensor.to(queries.dtype) for tensor in (keys, values, position_keys))
-    inputs = biased(queries, biases.content), biased(queries, biases.position), steps.float(), *by_key
+    inputs = _biased(queries, biases.content), _biased(queries, biases.position), steps.float(), *by_key
     heads = fused_attention("triton", [tensor.contiguous() for tensor in inputs], mask, dropout)
     return heads.transpose(1, 2).flatten(2), None
+
+
+def _biased(queries: Tensor, bias: Tensor) -> Tensor:
+    """(q + bias) / sqrt(D), for queries [B, H, Q, D] and a bias [H, D], in one pass over the queries."""
+    scale = int(queries.shape[-1]) ** -0.5
+    return torch.add(bias.unsqueeze(1).to(queries) * scale, queries, alpha=scale)
+
+
+def _segment_step(queries: Tensor, biases: Biases) -> Tensor:
+    """[B, H, Q] how much more another segment scores than the query's own. Softmax ignores the rest of that term."""
+    assert biases.segment is not None and biases.segment_keys is not None
+    difference = (biases.segment_keys[1] - biases.segment_keys[0])[:, None].to(queries.dtype)
+    return (_biased(queries, biases.segment) * difference).sum(dim=-1, dtype=queries.dtype)
 
 
 def triton_attention_if_faster(queries: Tensor, *others: Any) -> Tensor | None:

@@ -1,5 +1,6 @@
 """`mems`: what one call hands to the next, and what users can do with it in between."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
 from typing import Any, NamedTuple, overload
@@ -39,11 +40,14 @@ class Memory(Sequence[Tensor]):
     """The mask's values, so that `generate` need not read them in every step."""
     _is_private = False
     """Private states were never handed out. They may share storage with other `mems`, and nobody can edit them."""
+    _is_gathered = False
+    """DataParallel joins its replicas' states along the length. Each replica would then read the others' rows."""
 
     def __init__(self, states: Iterable[Tensor], attention_mask: Tensor | None = None) -> None:
         self._states = list(states)
         self._mask = None if attention_mask is None else attention_mask.bool()
         self._knows_mask = attention_mask is not None
+        self._is_gathered = isinstance(states, map) and sys._getframe(1).f_code.co_name == "gather_map"
 
     @property
     def attention_mask(self) -> Tensor | None:
@@ -260,6 +264,8 @@ def memory_of(
 def contents_of(mems: Sequence[Tensor] | None, hidden: Tensor | None = None, depth: int = 0) -> Contents:
     """None and a list of None mean that there is no memory. It is checked against any embedded input [B, T, C]."""
     memory = mems if isinstance(mems, Memory) else Memory(() if mems is None else mems)
+    if memory._is_gathered:
+        raise ValueError("DataParallel has mixed up the rows of these mems. Use one GPU, or DistributedDataParallel.")
     layers = memory._states
     if not layers or (layers[0] is None and all(states is None for states in layers)):
         return Contents([])

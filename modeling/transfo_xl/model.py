@@ -235,7 +235,8 @@ class TransfoXLModel(TransfoXLPreTrainedModel, RecurrentBaseModel):
             zeros = hidden.new_zeros(1, batch, config.d_model).expand(mem_len, -1, -1)
             past = Contents([zeros] * len(self.layers), mem_len)
         shows_layers = output_attentions or output_hidden_states or head_mask is not None
-        plan = Plan(self, self.layers, self.drop, [hidden], past, kept_len, hints, shows_layers)
+        shared_biases = None if config.untie_r else Biases(self.r_w_bias, self.r_r_bias)
+        plan = Plan(self, self.layers, self.drop, [hidden], past, kept_len, hints, shows_layers, shared_biases)
 
         # 2. Who sees whom. The values that need a check reach the host here, all at once.
         reset_flags = None if resets is None else HostCopy(check_resets(resets, hidden), hints.transfer)
@@ -244,7 +245,6 @@ class TransfoXLModel(TransfoXLPreTrainedModel, RecurrentBaseModel):
         mask = self._causal_mask(mask, reset_flags, mem_len, clamp_len, same_length)
         if ids is not None:
             check_ids("input_ids", ids, self.word_emb.num_embeddings, "the vocabulary has {} tokens")
-        shared_biases = None if config.untie_r else Biases(self.r_w_bias, self.r_r_bias)
         segment, recurrence = plan.prepare(Segment(mask, shared_biases=shared_biases), detach_mems, output_attentions)
         if (decoded := plan.decode(segment, recurrence)) is not None:  # One token, from a KV cache.
             return BaseOutput(decoded, recurrence.next_mems())

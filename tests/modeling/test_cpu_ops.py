@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import close, tiny, tokens
+from helpers import close, dense_flops, tiny, tokens
 
 import transformers_xl as xl
 from transformers_xl.modeling.fast import blocked_attention, cpu_ops, fast_modules
@@ -75,6 +75,15 @@ def test_a_layer_in_parts_has_the_gradients_of_its_slices(frozen, monkeypatch):
     for name in ("LARGE_WEIGHT", "MIN_WEIGHTS"):
         monkeypatch.setattr(cpu_ops, name, 0)
     close(with_gradients(cpu_ops.linear_in_parts(layer, inputs, sizes)), expected)
+
+
+@pytest.mark.parametrize("rows, has_hook", [(1, False), (5, False), (5, True)])
+def test_parts_with_the_same_inputs_multiply_each_weight_once(rows, has_hook):
+    layer, inputs, sizes = torch.nn.Linear(10, 30), torch.randn(rows, 10), [4, 17, 9]
+    if has_hook:
+        layer.register_forward_hook(lambda module, given, output: output + 1)
+    close(cpu_ops.linear_in_parts(layer, [inputs] * 3, sizes), layer(inputs).split(sizes, dim=-1))
+    assert dense_flops(lambda: cpu_ops.linear_in_parts(layer, [inputs] * 3, sizes)) == 2 * rows * 10 * 30
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 16, 128, 1728), (1, 12, 4096, 4096), (512, 12, 80, 2**15)])

@@ -95,6 +95,16 @@ def test_a_new_text_follows_the_model(model, change):
     close(model(ids)[0], uncached)
 
 
+def test_steps_of_one_token_follow_each_call_s_batch_and_window():
+    model = tiny(xl.TransfoXLModel, mem_len=6)
+    with torch.no_grad():
+        mems = filled(model)
+        for options in ({"same_length": False}, {"clamp_len": 2}, {"mem_len": 3}):
+            model(tokens(1, 1), mems=mems.select_rows([1]), **options)
+            check_next_call(model, mems, **options)
+            check_next_call(model, mems)
+
+
 def test_texts_share_their_position_keys_without_keeping_the_model_alive(model):
     model = copy.deepcopy(model)
     first, second = (dense_flops(partial(model, tokens(1, 260))) for _ in range(2))

@@ -1,27 +1,20 @@
-"""The checks that need a CUDA GPU: `pytest -m gpu`. TRANSFORMERS_XL_REHEARSE=1 runs their code on the CPU."""
+"""The models on a CUDA GPU."""
 
-import os
+import copy
 import warnings
 
 import pytest
 import torch
+from every_head import HEADS, labelled
 from helpers import close, padded, tiny, tokens
+from on_gpu import DEVICE, IS_REHEARSAL, MARKS, data_parallel, on_device
 from random_cases import random_case, run
-from torch.utils import _pytree as pytree
 
 import transformers_xl as xl
 
-IS_REHEARSAL = os.environ.get("TRANSFORMERS_XL_REHEARSE") == "1"
-DEVICE = "cpu" if IS_REHEARSAL else "cuda"
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not (IS_REHEARSAL or torch.cuda.is_available()), reason="needs a GPU"),
-]
+pytestmark = MARKS
 LANGUAGE_MODELS = [xl.TransfoXLLMHeadModel, xl.XLNetLMHeadModel]
-
-
-def on_device(tree):
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE), tree)
+BASE_MODELS = [xl.TransfoXLModel, xl.XLNetModel]
 
 
 def pair_batch(length):
@@ -53,6 +46,82 @@ def test_bfloat16_is_as_close_as_naive_attention_in_bfloat16(attention, length):
 
     for exact, naive, ours in zip(flat("eager", False), flat("eager", True), flat(attention, True), strict=True):
         assert (ours - exact).norm() < 2 * (naive - exact).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("lengths", [(7, 1, 1, 13), (33, 131, 1)], ids=str)
+@pytest.mark.parametrize("cls", BASE_MODELS)
+def test_16_bit_weights_at_odd_lengths_are_as_close_as_the_plain_path(cls, lengths, dtype):
+    """CUDA's attention kernels need aligned tensors, which an odd length of the segment or of the memory can break."""
+    narrow = tiny(cls, n_layer=2, d_head=8, mem_len=21, use_mems_train=True).to(DEVICE, dtype)
+    segments = [on_device(padded([tokens(length), tokens(max(1, length - 2))], "left")) for length in lengths]
+
+    def flat(model, attention):
+        outputs, _, gradients = run(model, segments, attention)
+        with torch.no_grad():
+            cached = run(model, segments, attention)[0]
+        groups = outputs, cached, gradients.values()
+        return [torch.cat([part.detach().float().flatten() for part in group]) for group in groups]
+
+    results = flat(copy.deepcopy(narrow).float(), "eager"), flat(narrow, "eager"), flat(narrow, "sdpa")
+    for exact, naive, ours in zip(*results, strict=True):
+        assert (ours - exact).norm() < 2 * (naive - exact).norm()
+
+
+@pytest.mark.parametrize("cls", HEADS)
+@pytest.mark.parametrize("training", [False, True])
+def test_data_parallel_computes_each_half_of_the_batch(cls, training, monkeypatch):
+    model = tiny(cls).to(DEVICE).train(training)
+    inputs = on_device(labelled(cls, padded([tokens(9), tokens(4), tokens(7), tokens(9)], "right")))
+    halves = [{name: rows[half] for name, rows in inputs.items()} for half in (slice(2), slice(2, 4))]
+    with torch.set_grad_enabled(training):
+        actual = data_parallel(model, monkeypatch)(**inputs).loss
+        expected = torch.stack([model(**half).loss for half in halves])
+    close(actual, expected)
+    if training:
+        weights = list(model.parameters())
+        close(*(torch.autograd.grad(loss.sum(), weights, materialize_grads=True) for loss in (actual, expected)))
+
+
+@pytest.mark.parametrize("cls", BASE_MODELS)
+def test_mems_that_data_parallel_gathered_are_refused(cls, monkeypatch):
+    model, ids = data_parallel(tiny(cls).to(DEVICE), monkeypatch), on_device(tokens(4, 5))
+    with torch.no_grad(), pytest.raises(ValueError, match="DataParallel has mixed up"):
+        model(ids, mems=model(ids).mems)
+
+
+@pytest.mark.parametrize("cls", BASE_MODELS)
+@pytest.mark.parametrize("first, then", [("cpu", DEVICE), (DEVICE, "cpu")], ids=["to the GPU", "to the CPU"])
+@pytest.mark.parametrize("way", ["to", "file", "list", "left behind"])
+@torch.no_grad()
+def test_mems_go_on_after_the_model_has_moved(cls, first, then, way, tmp_path):
+    model, prompts, steps = (
+        tiny(cls),
+        padded([tokens(9), tokens(4)], "left"),
+        [tokens(2, 1), tokens(2, 1), tokens(2, 3)],
+    )
+
+    def outputs(mems, device):
+        for ids in steps:
+            output = model(ids.to(device), mems=mems)
+            mems = output.mems
+            yield output[0].cpu()
+
+    def memory(device):
+        """With padding and a KV cache."""
+        mems = model.to(device)(**{name: rows.to(device) for name, rows in prompts.items()}).mems
+        return model(steps[2].to(device), mems=mems).mems
+
+    expected, mems = list(outputs(memory("cpu"), "cpu")), memory(first)
+    model.to(then)
+    mems.save(tmp_path / "mems")
+    moved = {
+        "to": lambda: mems.to(then),
+        "file": lambda: xl.Memory.load(tmp_path / "mems", then),
+        "list": lambda: [states.to(then) for states in mems],
+        "left behind": lambda: mems,
+    }[way]()
+    close(list(outputs(moved, then)), expected)
 
 
 @pytest.mark.parametrize("mem_len", [16, 1000])

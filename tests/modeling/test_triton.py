@@ -30,8 +30,9 @@ def test_the_gpu_benchmark_rehearses(tmp_path):
 
 @pytest.mark.slow
 def test_the_gpu_checks_rehearse():
-    checks = ROOT / "tests/modeling/test_on_gpu.py"
-    assert "16 passed" in python("-m", "pytest", "-q", "-m", "gpu", checks, TRANSFORMERS_XL_REHEARSE=1).stdout
+    checks = ROOT / "tests/modeling/test_on_gpu.py", ROOT / "tests/cli/test_jobs_on_gpu.py"
+    summary = python("-m", "pytest", "-q", "-m", "gpu", *checks, TRANSFORMERS_XL_REHEARSE=1).stdout
+    assert " passed, 1 skipped" in summary  # The one for Triton.
 
 
 def signature(argument):

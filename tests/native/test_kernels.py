@@ -18,7 +18,9 @@ import transformers_xl as xl
 from transformers_xl.modeling.attention.masks import Mask
 from transformers_xl.modeling.attention.relative import Biases, naive_attention
 from transformers_xl.modeling.fast import cpu_ops, fast_modules
+from transformers_xl.modeling.fast.decoder import Decoder
 from transformers_xl.native import attention, elementwise, library, linear
+from transformers_xl.native.decoder import NativeDecoder
 from transformers_xl.native.sharing import no_sharing
 from transformers_xl.quantization import int8_linear
 from transformers_xl.quantization.int8_linear import Int8Linear
@@ -257,6 +259,19 @@ def test_decoding_equals_the_plain_path(seed, kernels):
     assert kernels.count("decode") == 5
     model.set_attn_implementation("eager")
     close(actual, logits().logits, 2e-4)
+
+
+@pytest.mark.parametrize(
+    "cls, options", [(xl.TransfoXLModel, {}), (xl.TransfoXLModel, {"pre_lnorm": True}), (xl.XLNetModel, {})]
+)
+@pytest.mark.parametrize("in_int8", [False, True])
+@torch.no_grad()
+def test_the_fingerprint_equals_its_pytorch_form(cls, options, in_int8, kernels):
+    model, probe = tiny(cls, d_head=21, **options), torch.randn(1, 1, 24)
+    layers = [layer.parts() for layer in layers_of(xl.quantize(model) if in_int8 else model)]
+    actual = NativeDecoder(layers, None).fingerprint(probe)
+    assert kernels == ["few_rows_linear"] * 3 * len(layers)
+    close(actual, Decoder(layers, None).fingerprint(probe), 1e-5)
 
 
 @pytest.mark.parametrize("cls", [xl.TransfoXLModel, xl.XLNetModel])

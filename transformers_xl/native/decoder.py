@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from ..modeling.attention.relative import Biases
 from ..modeling.fast.decoder import Decoder
 from ..modeling.layers import LayerParts
-from ..modeling.memory.kv_cache import LayerCache
+from ..modeling.memory.kv_cache import KVCache, LayerCache
 from . import library
 from .elementwise import activation_number
 from .library import DTYPES, address, can_read
@@ -32,54 +31,71 @@ class _Table(NamedTuple):
     """Several threads may share a decoder, so each step holds on to the table that it uses."""
 
     weights: Any
+    probed: list[list[Any]]
+    """Each layer's matrices for the keys, the values and the position keys."""
     storages: list[torch.UntypedStorage]
-    """Keeps alive what `weights` points to, even if a parameter gets new data meanwhile."""
+    """Keeps alive what those point to, even if a parameter gets new data meanwhile."""
     addresses: list[int]
 
 
 class NativeDecoder(Decoder):
     """Falls back to the PyTorch step for anything that the kernel does not cover."""
 
-    def __init__(
-        self, layers: Sequence[LayerParts], shared_biases: Biases | None, wants_graph: bool, is_reused: bool
-    ) -> None:
-        super().__init__(layers, shared_biases, wants_graph, is_reused)
-        # A 16-bit copy of the weights halves the reading in each step, but pays only over many steps.
-        self.copies_to_bfloat16 = is_reused and torch.is_autocast_enabled("cpu")
-        self.is_covered = self.graph is None and can_read(self.biases[0].content)
-        self.heads, self.head_width = self.biases[0].content.shape
-        self.table: _Table | None = None
+    is_covered = True
+    table: _Table | None = None
 
-    def compute(
-        self, streams: Tensor, columns: Tensor, caches: list[LayerCache], position_keys: list[Tensor]
-    ) -> tuple[Tensor, list[LayerCache]]:
+    def fingerprint(self, probe: Tensor) -> Tensor:
+        with no_sharing:
+            if not torch.is_autocast_enabled("cpu") and (table := self._table_for(probe)):
+                return self._project(table, probe)
+        return super().fingerprint(probe)
+
+    def compute(self, streams: Tensor, columns: Tensor, cache: KVCache) -> tuple[Tensor, list[LayerCache]]:
+        keys = [cache.position_keys.of(depth, layer.attention, streams) for depth, layer in enumerate(self.layers)]
+        has_known_caches = all(own.buffer.parts[1].dtype in CACHE_DTYPES for own in cache.layers)
+        with no_sharing:
+            if has_known_caches and (table := self._table_for(streams)):
+                caches = [own.extended(1) for own in cache.layers]
+                return self._call_kernel(table, streams, columns, caches, keys), caches
+        return super().compute(streams, columns, cache)
+
+    def _table_for(self, streams: Tensor) -> _Table | None:
+        """The weights' addresses, taken again if a storage has moved. None if the kernel does not cover this call."""
         is_few = streams.shape[0] * streams.shape[1] <= MAX_ROWS
-        has_known_caches = all(cache.buffer.parts[1].dtype in CACHE_DTYPES for cache in caches)
-        if self.is_covered and is_few and has_known_caches and streams.dtype == torch.float32 and can_read(streams):
-            with no_sharing:
-                if (table := self._find_weights()) and streams.shape[2] == self.model_width:
-                    return self._call_kernel(table, streams, columns, caches, position_keys)
-        return super().compute(streams, columns, caches, position_keys)
-
-    def _find_weights(self) -> _Table | None:
-        """Take the weights' addresses, again if a storage has moved. None if the kernel does not cover the layers."""
+        if self.graph or not (self.is_covered and is_few and streams.dtype == torch.float32 and can_read(streams)):
+            return None
         with _BUILDING:
             if self.table is None or self.table.addresses != list(map(_ADDRESS, self.table.storages)):
                 self.storages: list[torch.UntypedStorage] = []
+                self.heads, self.head_width = self.biases[0].content.shape
                 try:
                     layers = list(map(self._layer_weights, self.layers, self.biases))
+                    probed = [] if self.is_reused else list(map(self._probed_matrices, self.layers, layers))
                 except _NotCoveredError:
                     self.is_covered = False
                     return None
                 weights = (library.LayerWeights * len(layers))(*layers)
-                self.table = _Table(weights, self.storages, list(map(_ADDRESS, self.storages)))
-            return self.table
+                self.table = _Table(weights, probed, self.storages, list(map(_ADDRESS, self.storages)))
+            return self.table if streams.shape[2] == self.model_width else None
+
+    def _project(self, table: _Table, probe: Tensor) -> Tensor:
+        """The fingerprint, from the table. In a small model, checking a matmul's tensors costs more than it does."""
+        all_heads, dtype = self.heads * self.head_width, DTYPES[torch.float32]
+        outputs = probe.new_empty(len(self.layers) * 3 * all_heads)
+        target, size = outputs.data_ptr(), all_heads * outputs.element_size()
+        for layer, matrices in zip(self.layers, table.probed, strict=True):
+            states = layer.attention.layer_norm(probe) if layer.pre_norm else probe
+            for matrix, row in zip(matrices, (states, states, probe), strict=True):
+                source = address(row, torch.float32, 1, 1, self.model_width)
+                library.call("few_rows_linear", library.LinearArguments(matrix, source, target, dtype, dtype, 1))
+                target += size
+        return outputs
 
     def _call_kernel(
         self, table: _Table, streams: Tensor, columns: Tensor, caches: list[LayerCache], position_keys: list[Tensor]
-    ) -> tuple[Tensor, list[LayerCache]]:
+    ) -> Tensor:
         batch, stream_count, width = streams.shape
-        caches, slots, distances = [cache.extended(1) for cache in caches], columns.shape[2], position_keys[0].shape[2]
+        slots, distances = columns.shape[2], position_keys[0].shape[2]
         buffers = (library.LayerBuffers * len(caches))()
         for depth, ((buffer, start, stop), by_distance) in enumerate(zip(caches, position_keys, strict=True)):
             if not (0 <= start == stop - slots and stop <= buffer.capacity):
@@ -99,7 +115,7 @@ class NativeDecoder(Decoder):
         inputs = hidden.data_ptr(), address(columns, torch.int32, batch, stream_count, slots)
         sizes = len(caches), batch, stream_count, width, self.heads, self.head_width, self.inner_width, slots, distances
         library.call("decode", library.DecodeArguments(*tables, *inputs, *sizes))
-        return hidden[:, -1:], caches
+        return hidden[:, -1:]
 
     def _layer_weights(self, layer: LayerParts, biases: Biases) -> Any:
         if not layer.dense or (function := activation_number(layer.dense[1])) is None:
@@ -125,10 +141,17 @@ class NativeDecoder(Decoder):
             layer.pre_norm,
         )
 
+    def _probed_matrices(self, layer: LayerParts, weights: Any) -> list[Any]:
+        for_positions = self._matrix(
+            _weights_of(layer.projections["r"]), self.model_width, self.heads * self.head_width
+        )
+        return [weights.keys, weights.values, for_positions]
+
     def _matrix(self, weights: Weights, inputs: int, outputs: int) -> Any:
         if not (weights.weight.shape == (outputs, inputs) and weights.weight.is_cpu and weights.is_covered()):
             raise _NotCoveredError
-        if self.copies_to_bfloat16 and weights.weight.dtype == torch.float32:
+        # A 16-bit copy of the weights halves the reading in each step, but pays only over many steps.
+        if self.is_reused and torch.is_autocast_enabled("cpu") and weights.weight.dtype == torch.float32:
             weights = weights._replace(weight=weights.weight.bfloat16())
         self.storages += [part.untyped_storage() for part in weights if part is not None]
         return weights.as_matrix(inputs, outputs)
@@ -141,7 +164,9 @@ class NativeDecoder(Decoder):
         )
 
     def _floats(self, tensor: Tensor | None, *shape: int) -> int | None:
-        if tensor is None or (tensor.dtype, tensor.shape, tensor.is_contiguous()) != (torch.float32, shape, True):
+        if tensor is None or not (can_read(tensor) and tensor.is_contiguous()):
+            raise _NotCoveredError
+        if (tensor.dtype, tensor.shape) != (torch.float32, shape):
             raise _NotCoveredError
         self.storages.append(tensor.untyped_storage())
         return address(tensor, torch.float32, *shape)
