@@ -192,10 +192,8 @@ def _position_term(queries: Tensor, position_keys: Tensor, mask: Mask, block: _B
         return torch.cat([zero_states_term(by_distance, mask, slice(*block.queries)), term[..., 1:]], dim=-1)
     (query_start, query_stop), (key_start, key_stop) = block.queries, block.keys
     key_len, query_len = key_stop - key_start, query_stop - query_start
-    first, count = (
-        mask.distance_range[0] - (mask.memory_len + query_stop - 1 - key_start),
-        key_len + (1 if mask.causal else query_len),
-    )
+    first = mask.distance_range[0] - (mask.memory_len + query_stop - 1 - key_start)
+    count = key_len + (1 if mask.causal else query_len)
     if not is_tracing() and first == 1 and count + 1 == position_keys.shape[2]:
         # One needless distance is cheaper than the backward pass of a slice.
         return shift_to_keys(_by_distance(queries, position_keys, scale), key_len, first_column=1)

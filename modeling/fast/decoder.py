@@ -57,20 +57,22 @@ class Decoder:
 
     def step(self, streams: Sequence[Tensor], segment: Segment, cache: KVCache) -> tuple[Tensor, list[LayerCache]]:
         """The last stream's output [B, 1, C], and each layer's cache with the new token."""
-        hidden, last, by_stream = torch.cat(list(streams), dim=1), self.last_columns, []
-        largest, batch = cache.position_keys.encoding.distance_range[0], hidden.shape[0]
-        # Once the memory is full, a mask that holds only numbers is the same in each step.
+        hidden, largest = torch.cat(list(streams), dim=1), cache.position_keys.encoding.distance_range[0]
+        return self.compute(hidden, self._columns(segment, largest, len(hidden)), cache)
+
+    def _columns(self, segment: Segment, largest: int, batch: int) -> Tensor:
+        """Those of `StepInputs`. Once the memory is full, a mask that holds only numbers is the same in each step."""
         is_plain = segment.query_mask is None and not any(map(torch.is_tensor, vars(segment.mask).values()))
-        key = (segment.mask, largest, batch) if is_plain else None
+        key, last, by_stream = (segment.mask, largest, batch) if is_plain else None, self.last_columns, []
         if key and last and last[0] == key:
-            return self.compute(hidden, last[1], cache)
+            return last[1]
         for mask in filter(None, (segment.mask, segment.query_mask)):
             # All distances past `clamp_len` read the same position key, which then stays in the CPU's cache.
             first = max(0, largest - mask.clamp_len) if mask.clamp_len > 0 else 0
             columns, visible = (largest - mask.distances(ALL, ALL)).clamp_(first, largest + 1), mask.visible(ALL, ALL)
             by_stream.append((columns if visible is None else columns.where(visible, -1)).expand(batch, -1, -1))
         last = self.last_columns = key, torch.cat(by_stream, dim=1)
-        return self.compute(hidden, last[1], cache)
+        return last[1]
 
     def compute(self, streams: Tensor, columns: Tensor, cache: KVCache) -> tuple[Tensor, list[LayerCache]]:
         """The output, and the caches with the new token. `streams` may be overwritten."""

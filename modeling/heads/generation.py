@@ -151,10 +151,8 @@ class MemoryGenerationMixin(GenerationMixin):
         """transformers' stop strings need a vocabulary that can spell any word, which a word-level one cannot."""
         if generation_config.stop_strings is not None and tokenizer is not None:
             own = StopStrings(tokenizer, generation_config.stop_strings)
-            generation_config, stopping_criteria = (
-                copy(generation_config),
-                StoppingCriteriaList([*(stopping_criteria or []), own]),
-            )
+            generation_config = copy(generation_config)
+            stopping_criteria = StoppingCriteriaList([*(stopping_criteria or []), own])
             generation_config.stop_strings = None
         return super()._get_stopping_criteria(generation_config, stopping_criteria, tokenizer)  # type: ignore[misc]
 

@@ -75,10 +75,8 @@ class MemoryRecorder(StoppingCriteriaList):
         last_steps, tokens = self.last_steps, output.sequences[:, prompt_len:]
         if isinstance(output, GenerateBeamDecoderOnlyOutput):
             assert output.beam_indices is not None
-            past, last_steps = (
-                self._along(output.beam_indices.long(), tokens),
-                (output.beam_indices >= 0).sum(dim=1) - 1,
-            )
+            past = self._along(output.beam_indices.long(), tokens)
+            last_steps = (output.beam_indices >= 0).sum(dim=1) - 1
         elif (self.last_steps == self.step).all():
             past = self.last
         else:

@@ -49,10 +49,8 @@ class _Guidance(UnbatchedClassifierFreeGuidanceLogitsProcessor):
         prompt, mask = context["input_ids"], context["attention_mask"]
         if self.mems is None and prompt is not None:
             copies = len(input_ids) // len(prompt)
-            tokens, mask = (
-                prompt.repeat_interleave(copies, 0),
-                None if mask is None else mask.repeat_interleave(copies, 0),
-            )
+            tokens = prompt.repeat_interleave(copies, 0)
+            mask = None if mask is None else mask.repeat_interleave(copies, 0)
         else:
             tokens, mask = input_ids[:, -1:], None
         inputs = self.model.prepare_inputs_for_generation(tokens, self.mems, mask, **self.lengths)

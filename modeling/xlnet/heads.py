@@ -120,9 +120,8 @@ class XLNetForMultipleChoice(XLNetTaskHead, stock.XLNetForMultipleChoice):
                 "Pass input_ids [batch, choices, length] or inputs_embeds [batch, choices, length, width]."
             )
         rows = Rows(input_ids, inputs_embeds, attention_mask, input_mask, token_type_ids, perm_mask, target_mapping)
-        by_name = zip(
-            rows._fields, rows, (2, 3, 2, 2, 2, 3, 3), strict=False
-        )  # With the axes that each has without it.
+        axes_without_choices = 2, 3, 2, 2, 2, 3, 3
+        by_name = zip(rows._fields, rows, axes_without_choices, strict=False)
         flat = {name: one.flatten(0, 1) for name, one, axes in by_name if one is not None and one.dim() > axes}
         rows, hints = with_trained_segment_ids(self, rows._replace(**flat)), Hints()
         inputs = Inputs(rows, mems, output_attentions, output_hidden_states, use_cache, mem_len, detach_mems, use_mems)

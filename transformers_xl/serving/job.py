@@ -145,10 +145,8 @@ def _task_plan(options: ExportOptions, config: Any) -> Plan:
         mem_len, settings["repeated_tokens"] = config.mem_len or config.segment_len * is_xlnet, Repeated.of(config)
     shown = sample_inputs(format.example_class, *SHOWN_INPUTS)
     inputs = list(runner.collate([format.encode([format.example_class(**shown)])[0][0].inputs]))
-    code, call = (
-        _code(TaskPredictor, runner.tokenizer, type(format)),
-        f"predict({', '.join(map(repr, shown.values()))})",
-    )
+    code = _code(TaskPredictor, runner.tokenizer, type(format))
+    call = f"predict({', '.join(map(repr, shown.values()))})"
     return Plan(model, runner.tokenizer, inputs, mem_len, settings, code, [call], partial(task_comparisons, runner))
 
 

@@ -44,11 +44,9 @@ def task_for(options: Options, name: str | None, config: Any = None) -> Task[Any
     for position, option in enumerate(("text_column", "text_pair_column")):
         if names := _column_names(given.get(option)):
             texts[position : position + 1] = [names]
-    columns, labels, separator = (
-        _column_names(given.get("label_column")),
-        given.get("labels"),
-        given.get("label_separator"),
-    )
+    columns = _column_names(given.get("label_column"))
+    labels = given.get("labels")
+    separator = given.get("label_separator")
     task = replace(
         task,
         texts=tuple(texts),
@@ -203,10 +201,8 @@ def prepare_config(
         _set_labels(config, task, _in_saved_order(task, names, config) or [task.label_column])
     else:
         config.num_labels = 2
-    length, longest = (
-        choose_reading(config, tokenizer, task, options, trains=True),
-        remembered(source).get("longest_input"),
-    )
+    length = choose_reading(config, tokenizer, task, options, trains=True)
+    longest = remembered(source).get("longest_input")
     lengths = {"max_length": length, "doc_stride": options.doc_stride, "validation_split": share}
     config.finetuning = {"task": task.name, **lengths, **{name: getattr(task, name) for name in REMEMBERED_COLUMNS}}
     if passage_len(config):

@@ -35,12 +35,10 @@ class Inputs:
     """
 
     def __init__(self, task: Task[Any], source: Source, known_labels: Collection[str]) -> None:
-        self.task, self.source, self.known_labels, self.report = (
-            task,
-            source,
-            set(known_labels),
-            ReadReport(str(source)),
-        )
+        self.task = task
+        self.source = source
+        self.known_labels = set(known_labels)
+        self.report = ReadReport(str(source))
         self.count = sum(1 for _ in self.examples(self.report))
         self.totals = {"examples": self.count, "truncated": 0, "without_text": 0, "unknown_text": 0}
         check_count(self.count, self.report)

@@ -43,10 +43,8 @@ class Classification(TextTask):
     def score(self, format: TextFormat, examples: Sequence[Text], predictions: Sequence[Any]) -> dict[str, Any]:
         names = self.labels or format.names
         ids = {name: index for index, name in enumerate(names)}
-        predicted, true = (
-            [ids[row["label"]] for row in predictions],
-            [ids[format.names[row.target]] for row in examples],
-        )
+        predicted = [ids[row["label"]] for row in predictions]
+        true = [ids[format.names[row.target]] for row in examples]
         scores = dict(GlueMetric(self.name).compute(predictions=predicted, references=true))
         if len(names) == 2:
             logits = np.stack([row["for_scoring"] for row in predictions]).astype(np.float64)

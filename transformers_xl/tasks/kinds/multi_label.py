@@ -100,10 +100,8 @@ class MultiLabel(TextTask):
         """`accuracy` is the share of rows whose labels are all right."""
         found = {(name, row) for row, own in enumerate(predictions) for name in own["labels"]}
         wanted = {(format.names[index], row) for row, own in enumerate(examples) for index in own.target}
-        report, (logits, flags) = (
-            class_report(found, wanted, format.names),
-            self.for_metrics(format, examples, predictions),
-        )
+        report = class_report(found, wanted, format.names)
+        logits, flags = self.for_metrics(format, examples, predictions)
         return {
             "micro_f1": f1_score(len(found & wanted), len(found), len(wanted)),
             "macro_f1": fmean(row["f1"] for row in report),
