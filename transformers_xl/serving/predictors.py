@@ -31,9 +31,8 @@ class ExportedModel:
         return tokenizers.Tokenizer.from_file(path)
 
     def tokenize(self, texts: list[Any], is_pretokenized: bool = False, add_special_tokens: bool = True) -> Any:
-        return self.tokenizer.encode_batch(
-            texts, is_pretokenized=is_pretokenized, add_special_tokens=add_special_tokens
-        )
+        options = {"is_pretokenized": is_pretokenized, "add_special_tokens": add_special_tokens}
+        return self.tokenizer.encode_batch(texts, **options)
 
     def load(self, path: str) -> Callable[[Arrays], Arrays]:
         """A function from the graph's inputs to its outputs. Override this for another runtime, or a GPU."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from random import Random
 from statistics import fmean
 from typing import Any
 
@@ -67,7 +68,7 @@ def pooled_loss(loss: Loss, poolings: Sequence[str]) -> Loss:
 def choose_pooling(runner: TaskRunner, examples: Sequence[Example], batch_size: int) -> None:
     """Record the pooling with the lower loss. The highest logit wins a tie, since a longer text does not dilute it."""
     if len(poolings := trained_poolings(runner.model.config)) > 1:
-        sample = examples[:: len(examples) // JUDGED_DOCUMENTS + 1]
+        sample = Random(0).sample(examples, min(len(examples), JUDGED_DOCUMENTS))
         logits = [row["for_pooling"] for row in runner.predict(sample, batch_size)[0]]
         losses = {pooling: runner.loss_of(sample, [own[pooling] for own in logits]) for pooling in poolings}
         runner.model.config.segment_pooling = min(losses, key=lambda pooling: (losses[pooling], pooling != "max"))

@@ -138,8 +138,8 @@ class TaskTrainer(BaseTrainer):
             )
 
     def compute_loss(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        reads_passages = trained_poolings(self.runner.model.config)
-        return super().compute_loss(partial(read_passages, model) if reads_passages else model, *args, **kwargs)
+        read: Any = partial(read_passages, model) if trained_poolings(self.runner.model.config) else model
+        return super().compute_loss(read, *args, **kwargs)
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         if self.args.train_sampling_strategy != "group_by_length":

@@ -116,6 +116,7 @@ def test_a_regression_s_is_the_window_that_moves_the_mean_most(tmp_path):
 @pytest.mark.parametrize("cls", CLASSES)
 def test_evidence_in_a_pair_names_its_text(cls, tmp_path):
     pairs = [{"sentence1": first, "sentence2": second} for first in TEXTS[:3] for second in ("", *TEXTS[3:])]
+    pairs += [{"sentence1": "the", "sentence2": "the miller sold flour"}, {"sentence1": "the mill", "sentence2": ""}]
     rows = xl.predict(reading_in_segments(cls, tmp_path), pairs, task="rte")["predictions"]
     found = [(row, row["evidence"]) for row in rows if row["evidence"]["field"]]
     for row, own in found:

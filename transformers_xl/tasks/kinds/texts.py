@@ -106,10 +106,11 @@ class TextFormat(Format[Text, TextPrediction]):
         return by_example
 
     def decode(self, example: Text, features: Sequence[Feature], outputs: Sequence[Outputs]) -> TextPrediction:
-        pieces = by_segment(outputs[0]) if self.reading == "memory" else (by_window(outputs), np.ones(len(outputs)))
-        prediction = self._decide(logits := pooled(*pieces, self.pooling))
+        has_memory = self.reading == "memory"
+        by_passage, lengths = by_segment(outputs[0]) if has_memory else (by_window(outputs), np.ones(len(outputs)))
+        prediction = self._decide(logits := pooled(by_passage, lengths, self.pooling))
         if self.reading and example.target is not None:
-            prediction["for_pooling"] = {pooling: pooled(*pieces, pooling) for pooling in ("max", "mean")}
+            prediction["for_pooling"] = {pooling: pooled(by_passage, lengths, pooling) for pooling in ("max", "mean")}
         elif self.reading:
             spans = window_spans(tokens := features[0].tokens, self.max_length)
 
