@@ -13,7 +13,7 @@ OPERATIONS = {
     "transformers_xl::many_rows_linear",
     "Attention": "aten::bmm aten::baddbmm aten::_scaled_dot_product_flash_attention_for_cpu "
     "transformers_xl::attention_forward transformers_xl::attention_backward",
-    "Decoding step": "transformers_xl::decode",
+    "Decoding step": "transformers_xl::decode transformers_xl::fingerprint",
     "Optimizer": "aten::_fused_adamw_",
 }
 PARTS = (*OPERATIONS, "Other")

@@ -34,13 +34,22 @@ class FastDropout(nn.Dropout):
         return drop(input, self.p) if self.training else input
 
 
+def _is_plain(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Linear, FastLinear) and is_bare(layer)
+
+
+def all_outputs(layer: Any, inputs: Tensor) -> Tensor:
+    """`layer(inputs)`, through `linear` if it is a plain linear layer."""
+    return linear(inputs, layer.weight, layer.bias) if _is_plain(layer) else layer(inputs)
+
+
 def linear_in_parts(layer: nn.Linear, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
     """Cut a layer's outputs into parts of the given sizes, and compute each part from its own inputs."""
-    is_plain = type(layer) in (nn.Linear, FastLinear) and is_bare(layer) and layer.bias is not None
-    # The parts of many rows would be strided, and so be copied later.
-    if all(rows is inputs[0] for rows in inputs) and (not is_plain or inputs[0].numel() == layer.in_features):
-        return list((linear(inputs[0], layer.weight, layer.bias) if is_plain else layer(inputs[0])).split(sizes, -1))
-    if not is_plain:
+    can_be_cut = _is_plain(layer) and layer.bias is not None
+    # One matmul serves one row best. The parts of many rows would be strided, and so be copied later.
+    if all(rows is inputs[0] for rows in inputs) and (not can_be_cut or inputs[0].numel() == layer.in_features):
+        return list(all_outputs(layer, inputs[0]).split_with_sizes(sizes, dim=-1))
+    if not can_be_cut:
         return [layer(rows).split(sizes, dim=-1)[part] for part, rows in enumerate(inputs)]
     is_large_table = torch.is_grad_enabled() and layer.weight.numel() >= MIN_WEIGHTS
     if is_large_table and all(_is_large_matmul(rows, layer.weight) for rows in inputs):
@@ -51,7 +60,7 @@ def linear_in_parts(layer: nn.Linear, inputs: list[Tensor], sizes: list[int]) ->
 
 def last_outputs(layer: nn.Linear, inputs: Tensor, parts: int, count: int) -> Sequence[Tensor]:
     """The last `count` of the equal `parts` of a layer's outputs. Only a plain linear layer can skip the others."""
-    if type(layer) in (nn.Linear, FastLinear) and is_bare(layer) and layer.bias is None:
+    if _is_plain(layer) and layer.bias is None:
         return linear(inputs, layer.weight[layer.out_features // parts * (parts - count) :]).chunk(count, dim=-1)
     return cast(Tensor, layer(inputs)).chunk(parts, dim=-1)[-count:]
 

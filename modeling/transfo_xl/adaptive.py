@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..checks import IGNORE_INDEX, HostCopy
-from ..fast.cpu_ops import linear, linear_in_parts
+from ..fast.cpu_ops import all_outputs, linear, linear_in_parts
 from ..fast.large_table import embedding_table
 from ..heads.losses import precise
 from .config import TransfoXLConfig
@@ -168,15 +168,16 @@ class AdaptiveSoftmax(nn.Module):
         return losses.view(targets.tensor.shape), log_probs
 
     def _log_probs(self, hidden: Tensor) -> Tensor:
-        head, *tails = (logits.log_softmax(dim=-1) for logits in self._logits([hidden] * len(self.config.clusters)))
+        clusters = self.config.clusters
+        head, *tails = (logits.log_softmax(dim=-1) for logits in self._logits([hidden] * len(clusters), clusters))
         if not tails:
             return head
-        words, clusters = head.split([head.shape[-1] - len(tails), len(tails)], dim=-1)
-        return torch.cat([words, *(tail + clusters[..., index, None] for index, tail in enumerate(tails))], dim=-1)
+        words, *of_tails = head.split_with_sizes([head.shape[-1] - len(tails), *[1] * len(tails)], dim=-1)
+        return torch.cat([words, *(tail + of_tail for tail, of_tail in zip(tails, of_tails, strict=True))], dim=-1)
 
     def _losses(self, hidden: Tensor, copy: HostCopy) -> Tensor:
         """The losses [N]. A tail is scored only for the rows [N, C] whose target lies in it."""
-        first, *tails = self.config.clusters
+        first, *tails = clusters = self.config.clusters
         targets, known = copy.tensor.flatten().to(hidden.device, torch.long), copy.read()
         head_targets, tail_rows, tail_targets = targets, [], []
         for index, ids in enumerate(tails):
@@ -188,19 +189,19 @@ class AdaptiveSoftmax(nn.Module):
                 rows = (~inside).byte().argsort(stable=True)[: ((known >= ids.start) & (known < ids.stop)).sum()]
             tail_rows.append(rows)
             tail_targets.append((targets - ids.start).masked_fill(~inside, IGNORE_INDEX)[rows])
-        head, *tail_logits = self._logits([hidden, *(hidden.index_select(0, rows) for rows in tail_rows)])
+        head, *tail_logits = self._logits([hidden, *(hidden.index_select(0, rows) for rows in tail_rows)], clusters)
         losses = F.cross_entropy(head, head_targets, reduction="none")
         for rows, logits, words in zip(tail_rows, tail_logits, tail_targets, strict=True):
             losses = losses.index_add(0, rows, F.cross_entropy(logits, words, reduction="none"))
         return losses
 
-    def _logits(self, states: list[Tensor]) -> list[Tensor]:
+    def _logits(self, states: list[Tensor], clusters: list[range]) -> list[Tensor]:
         """Each cluster's logits, from its own states [..., C]. The head's end with one for each tail."""
         states = [self.out_projs(index, rows, to_model=False) for index, rows in enumerate(states)]
         if len(self.out_layers) == len(states):
-            logits = [layer(rows) for layer, rows in zip(self.out_layers, states, strict=True)]
+            logits = list(map(all_outputs, self.out_layers, states))
         else:
-            logits = linear_in_parts(cast(nn.Linear, self.out_layers[0]), states, list(map(len, self.config.clusters)))
+            logits = linear_in_parts(cast(nn.Linear, self.out_layers[0]), states, list(map(len, clusters)))
         if len(logits) > 1:
             logits[0] = torch.cat([logits[0], F.linear(states[0], self.cluster_weight, self.cluster_bias)], dim=-1)
         return [precise(part) for part in logits]

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..checks import IGNORE_INDEX, HostCopy, check_ids, check_shape, padding_mask
-from ..fast.fast_modules import with_fast_ops
 from ..fast.plan import Hints
 from ..heads.classifying import classify_rows, classify_tokens
 from ..heads.generation import MemoryGenerationMixin, keep_positions
@@ -137,7 +136,7 @@ class TransfoXLLMHeadModel(MemoryGenerationMixin, TransfoXLPreTrainedModel):
             costly = self.config.cutoffs and (self.training or size > LARGE_VOCABULARY)
             output_logits = targets is None or not costly
         scored = keep_positions(hidden, logits_to_keep) if output_logits else None
-        losses, logits = with_fast_ops(self.crit, hidden)(hidden, targets=targets, scored=scored, both=True)
+        losses, logits = self.crit(hidden, targets=targets, scored=scored, both=True)
         if targets is None:
             return LanguageModelOutput(logits=logits, **passed_on(base))
         loss = mean_loss(losses, targets.tensor, num_items_in_batch)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.models.xlnet import modeling_xlnet as stock
 
 from ..checks import HostCopy, is_tracing, positions_to_predict, refuse_if
-from ..fast.fast_modules import with_fast_ops
+from ..fast.cpu_ops import all_outputs
 from ..fast.plan import Hints
 from ..heads.generation import MemoryGenerationMixin, keep_positions
 from ..heads.losses import label_losses, mean_loss, only_where
@@ -111,7 +111,7 @@ class XLNetLMHeadModel(MemoryGenerationMixin, XLNetPreTrainedModel, stock.XLNetL
             leaks = None if leak is None else HostCopy(leak, hints.transfer)
         base = read_rows(self.transformer, inputs, hints, segment_len)
         hidden = keep_positions(base.last_hidden_state, logits_to_keep)
-        logits = with_fast_ops(self.lm_loss, hidden)(hidden)
+        logits = all_outputs(self.lm_loss, hidden)
         if predicted is None:
             has_no_order = self.config.attn_type == "bi" and perm_mask is None and target_positions is None
             if self.training and has_no_order and logits.requires_grad and not is_tracing():

@@ -270,7 +270,7 @@ def test_the_fingerprint_equals_its_pytorch_form(cls, options, in_int8, kernels)
     model, probe = tiny(cls, d_head=21, **options), torch.randn(1, 1, 24)
     layers = [layer.parts() for layer in layers_of(xl.quantize(model) if in_int8 else model)]
     actual = NativeDecoder(layers, None).fingerprint(probe)
-    assert kernels == ["few_rows_linear"] * 3 * len(layers)
+    assert kernels == ["fingerprint"]
     close(actual, Decoder(layers, None).fingerprint(probe), 1e-5)
 
 

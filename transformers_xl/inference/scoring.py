@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, XLNetConfig
 
 from ..modeling.checks import IGNORE_INDEX, HostCopy
-from ..modeling.fast.fast_modules import with_fast_ops
+from ..modeling.fast.cpu_ops import all_outputs
 from ..modeling.heads.losses import precise
 from ..modeling.long_rows import evaluation_lengths
 from ..tokenization.unknown_tokens import UnknownTokens
@@ -192,8 +192,8 @@ def _losses(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
     losses = torch.empty(len(targets), dtype=precise(hidden[:0]).dtype, device=targets.device)
     for states, ids, part in zip(hidden.split(step), targets.split(step), losses.split(step), strict=True):
         if _is_xlnet(model):
-            logits = precise(with_fast_ops(model.lm_loss, states)(states))
+            logits = precise(all_outputs(model.lm_loss, states))
             part.copy_(F.cross_entropy(logits, ids.to(logits.device), reduction="none"))
         else:
-            part.copy_(with_fast_ops(model.crit, states)(states[None], targets=HostCopy(ids[None]), both=True)[0][0])
+            part.copy_(model.crit(states[None], targets=HostCopy(ids[None]), both=True)[0][0])
     return losses

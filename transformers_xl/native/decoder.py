@@ -31,10 +31,8 @@ class _Table(NamedTuple):
     """Several threads may share a decoder, so each step holds on to the table that it uses."""
 
     weights: Any
-    probed: list[list[Any]]
-    """Each layer's matrices for the keys, the values and the position keys."""
     storages: list[torch.UntypedStorage]
-    """Keeps alive what those point to, even if a parameter gets new data meanwhile."""
+    """Keeps alive what they point to, even if a parameter gets new data meanwhile."""
     addresses: list[int]
 
 
@@ -70,25 +68,18 @@ class NativeDecoder(Decoder):
                 self.heads, self.head_width = self.biases[0].content.shape
                 try:
                     layers = list(map(self._layer_weights, self.layers, self.biases))
-                    probed = [] if self.is_reused else list(map(self._probed_matrices, self.layers, layers))
                 except _NotCoveredError:
                     self.is_covered = False
                     return None
                 weights = (library.LayerWeights * len(layers))(*layers)
-                self.table = _Table(weights, probed, self.storages, list(map(_ADDRESS, self.storages)))
+                self.table = _Table(weights, self.storages, list(map(_ADDRESS, self.storages)))
             return self.table if streams.shape[2] == self.model_width else None
 
     def _project(self, table: _Table, probe: Tensor) -> Tensor:
-        """The fingerprint, from the table. In a small model, checking a matmul's tensors costs more than it does."""
-        all_heads, dtype = self.heads * self.head_width, DTYPES[torch.float32]
-        outputs = probe.new_empty(len(self.layers) * 3 * all_heads)
-        target, size = outputs.data_ptr(), all_heads * outputs.element_size()
-        for layer, matrices in zip(self.layers, table.probed, strict=True):
-            states = layer.attention.layer_norm(probe) if layer.pre_norm else probe
-            for matrix, row in zip(matrices, (states, states, probe), strict=True):
-                source = address(row, torch.float32, 1, 1, self.model_width)
-                library.call("few_rows_linear", library.LinearArguments(matrix, source, target, dtype, dtype, 1))
-                target += size
+        sizes = len(self.layers), self.model_width, self.heads * self.head_width
+        outputs = probe.new_empty(3 * sizes[0] * sizes[2])
+        addresses = ctypes.addressof(table.weights), address(probe, torch.float32, 1, 1, sizes[1]), outputs.data_ptr()
+        library.call("fingerprint", library.FingerprintArguments(*addresses, *sizes))
         return outputs
 
     def _call_kernel(
@@ -126,11 +117,11 @@ class NativeDecoder(Decoder):
             matrices = [fused.rows(start, start + all_heads) for start in range(0, 3 * all_heads, all_heads)]
         else:
             matrices = [_weights_of(layer.projections[name]) for name in "qkv"]
-        matrices += map(_weights_of, (layer.projections["o"], layer.dense[0], layer.dense[2]))
+        matrices += map(_weights_of, (layer.projections["o"], layer.dense[0], layer.dense[2], layer.projections["r"]))
         if layer is self.layers[0]:
             self.inner_width, self.model_width = matrices[4].weight.shape
         width, inner = self.model_width, self.inner_width
-        shapes = [(width, all_heads)] * 3 + [(all_heads, width), (width, inner), (inner, width)]
+        shapes = [(width, all_heads)] * 3 + [(all_heads, width), (width, inner), (inner, width), (width, all_heads)]
         return library.LayerWeights(
             *(self._matrix(weights, *shape) for weights, shape in zip(matrices, shapes, strict=True)),
             self._norm(layer.attention.layer_norm),
@@ -140,12 +131,6 @@ class NativeDecoder(Decoder):
             function,
             layer.pre_norm,
         )
-
-    def _probed_matrices(self, layer: LayerParts, weights: Any) -> list[Any]:
-        for_positions = self._matrix(
-            _weights_of(layer.projections["r"]), self.model_width, self.heads * self.head_width
-        )
-        return [weights.keys, weights.values, for_positions]
 
     def _matrix(self, weights: Weights, inputs: int, outputs: int) -> Any:
         if not (weights.weight.shape == (outputs, inputs) and weights.weight.is_cpu and weights.is_covered()):

@@ -152,7 +152,7 @@ GradientArguments = _struct(
 )
 LayerWeights = _struct(
     "LayerWeights",
-    (Matrix, "queries keys values output widen narrow"),
+    (Matrix, "queries keys values output widen narrow positions"),
     (Norm, "attention_norm feed_forward_norm"),
     (c_void_p, "content_bias position_bias"),
     (c_int64, "activation pre_norm"),
@@ -164,4 +164,7 @@ DecodeArguments = _struct(
     "DecodeArguments",
     (c_void_p, "weights buffers hidden columns"),
     (c_int64, "layers batch streams model_width heads head_width inner_width slots distances"),
+)
+FingerprintArguments = _struct(
+    "FingerprintArguments", (c_void_p, "weights probe output"), (c_int64, "layers model_width all_heads")
 )

@@ -9,6 +9,7 @@
 struct LayerWeights {
   Matrix projections[3];  // For the queries, the keys and the values.
   Matrix output, widen, narrow;
+  Matrix positions;  // Only `fingerprint` reads it.
   Norm attention_norm, feed_forward_norm;
   const float *content_bias, *position_bias;  // [H, D]
   Activation activation;
@@ -144,4 +145,28 @@ class DecodeStep {
 inline void decode(const DecodeArguments& call, Size threads) {
   const DecodeStep step(call, threads);
   in_parallel(threads, [&](Thread thread) { step.run(thread); });
+}
+
+struct FingerprintArguments {
+  const LayerWeights* weights;
+  const float* probe;  // [C]
+  float* output;       // [layers, 3, H * D]
+  Size layers, model_width, all_heads;
+};
+
+// Each layer's key, value and position key for one input, as in `Decoder.fingerprint`.
+inline void fingerprint(const FingerprintArguments& call, Size threads) {
+  const FewRowsLinear linear(1, std::max(call.model_width, call.all_heads), threads);
+  const Scratch<> normalised(threads * call.model_width);
+  in_parallel(threads, [&](Thread thread) {
+    float* own = normalised + thread.index * call.model_width;
+    for (Size depth = 0; depth < call.layers; depth++) {
+      const LayerWeights& layer = call.weights[depth];
+      if (layer.pre_norm) normalise(layer.attention_norm, call.probe, own, call.model_width);
+      float* output = call.output + 3 * depth * call.all_heads;
+      linear.run(layer.projections[1], layer.pre_norm ? own : call.probe, output, thread);
+      linear.run(layer.projections[2], layer.pre_norm ? own : call.probe, output + call.all_heads, thread);
+      linear.run(layer.positions, call.probe, output + 2 * call.all_heads, thread);
+    }
+  });
 }

@@ -24,6 +24,7 @@ EXPORT(attention_backward, GradientArguments)
 EXPORT(decode, DecodeArguments)
 EXPORT(drop, DropoutArguments)
 EXPORT(few_rows_linear, LinearArguments)
+EXPORT(fingerprint, FingerprintArguments)
 EXPORT(many_rows_linear, LinearArguments)
 
 extern "C" {
