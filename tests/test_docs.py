@@ -69,6 +69,10 @@ def test_every_link_resolves():
     assert not broken
 
 
+def test_the_manual_is_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 16_000
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages(page, workplace):
     names = {}

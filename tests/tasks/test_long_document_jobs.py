@@ -41,6 +41,11 @@ def untrained(kind, folder, **options):
     return folder
 
 
+def able_to_learn(kind, folder):
+    """The usual scale of new weights is meant for a width of 768."""
+    return untrained(kind, folder, **{"init_std" if kind == "transfo-xl" else "initializer_range": 0.1})
+
+
 def planted(count, length, seed=0):
     draw, rows = random.Random(seed), []
     for label in ["none", "fire", "none", "flood"] * (count // 4):
@@ -67,7 +72,9 @@ def config_in(folder):
 @pytest.mark.parametrize("kind", ["xlnet", "transfo-xl", "bert"])
 def test_one_word_is_found_and_shown_at_any_length(kind, tmp_path):
     folder = tmp_path / "tuned"
-    xl.finetune(model=untrained(kind, tmp_path / "base"), train_file=planted(400, 60), output_dir=folder, **LEARNING)
+    xl.finetune(
+        model=able_to_learn(kind, tmp_path / "base"), train_file=planted(400, 60), output_dir=folder, **LEARNING
+    )
     assert config_in(folder)["segment_pooling"] == "max"
     for length in (60, 30 * 60, 8):
         rows = xl.predict(folder, planted(40, length, seed=1))["predictions"]
@@ -83,8 +90,8 @@ def test_one_word_is_found_and_shown_at_any_length(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["xlnet", "bert"])
 def test_a_label_that_is_spread_over_the_text_gets_the_mean(kind, tmp_path):
     folder, rows = tmp_path / "tuned", spread(200)
-    options = LEARNING | {"num_train_epochs": 2, "train_file": rows[40:], "validation_file": rows[:40]}
-    results = xl.finetune(model=untrained(kind, tmp_path / "base"), output_dir=folder, **options)
+    options = LEARNING | {"train_file": rows[40:], "validation_file": rows[:40]}
+    results = xl.finetune(model=able_to_learn(kind, tmp_path / "base"), output_dir=folder, **options)
     assert config_in(folder)["segment_pooling"] == "mean" and results["accuracy"] > 0.95
     again, by_max = (xl.evaluate_task(folder, file=rows[:40], pooling=pooling) for pooling in (None, "max"))
     assert again["loss"] == pytest.approx(results["loss"], abs=1e-5) and by_max["loss"] > again["loss"]
@@ -125,7 +132,7 @@ def test_without_a_length_the_windows_are_as_long_as_the_encoder_reads(tmp_path)
 
 
 @pytest.mark.parametrize("batch_size, accumulated", [(4, 1), (2, 2)])
-def test_a_step_on_windows_follows_the_gradient_of_both_poolings(batch_size, accumulated, tmp_path):
+def test_a_step_on_windows_follows_the_gradient_of_the_smooth_maximum(batch_size, accumulated, tmp_path):
     base, rows = untrained("bert", tmp_path / "base", initializer_range=0.3, num_labels=3), planted(4, 27)
     model, tokenizer = (
         hf.AutoModelForSequenceClassification.from_pretrained(base),
@@ -133,7 +140,7 @@ def test_a_step_on_windows_follows_the_gradient_of_both_poolings(batch_size, acc
     )
     logits = torch.stack([logits_by_hand(model, tokenizer, row["text"]) for row in rows])
     targets = torch.tensor([["fire", "flood", "none"].index(row["label"]) for row in rows])
-    (F.cross_entropy(logits.mean(1), targets) + F.cross_entropy(logits.amax(1), targets)).div(2).backward()
+    F.cross_entropy(logits.exp().mean(1).log(), targets).backward()
     options = LONG | {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulated}
     options |= {"optim": "sgd", "learning_rate": 1.0, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
     xl.finetune(model=base, train_file=rows, output_dir=tmp_path / "tuned", max_steps=1, layer_decay=1.0, **options)

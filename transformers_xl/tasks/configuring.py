@@ -17,6 +17,8 @@ from .options import LengthOptions
 
 KIND_OPTIONS = {name for task in TASKS.values() for name in task.options}
 POOLINGS = ("max", "mean")
+SMOOTH = "smooth"
+"""How a run pools while it trains, if it is to choose one of the `POOLINGS`."""
 REMEMBERED_COLUMNS = ("texts", "label_column", "flag_columns", "classes", "label_separator")
 
 
@@ -207,7 +209,7 @@ def prepare_config(
     config.finetuning = {"task": task.name, **lengths, **{name: getattr(task, name) for name in REMEMBERED_COLUMNS}}
     if passage_len(config):
         chooses = "pooling" in task.options and not options.pooling
-        config.finetuning["poolings"] = list(POOLINGS) if chooses else [config.segment_pooling]
+        config.finetuning["training_pooling"] = SMOOTH if chooses else config.segment_pooling
     longest = config.finetuning["longest_input"] = longest or tokenizer.model_max_length
     tokenizer.model_max_length = NO_LENGTH_LIMIT if getattr(config, "segment_len", None) else min(length, longest)
     for other in TASKS.values():

@@ -13,18 +13,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..modeling.heads.classifying import pool_segments
-from .configuring import remembered
+from .configuring import POOLINGS, SMOOTH, remembered
 from .kinds.formats import Example, Feature
 from .runner import TaskRunner
 
 JUDGED_DOCUMENTS = 200
+MIN_GAIN = 0.02
+"""By this much the mean must lower the loss. A longer text dilutes it, so where both poolings work, `max` is safer."""
 Loss = Callable[..., Tensor]
 """As Trainer's `compute_loss_func`."""
 
 
-def trained_poolings(config: Any) -> list[str]:
-    """Those whose losses this run averages. None of them, unless it reads whole documents."""
-    return list(remembered(config).get("poolings", ()))
+def training_pooling(config: Any) -> str | None:
+    """None, unless this run reads whole documents."""
+    return remembered(config).get("training_pooling")
 
 
 def as_one_row(windows: Sequence[Feature]) -> dict[str, Any]:
@@ -55,29 +57,36 @@ def read_passages(model: Any, window_counts: Tensor | None = None, **inputs: Any
     return output.logits[:, None], output.logits.new_ones(len(output.logits), 1)
 
 
-def pooled_loss(loss: Loss, poolings: Sequence[str]) -> Loss:
-    """The mean over the poolings. A model that is trained for both can use whichever turns out better."""
-
+def pooled_loss(loss: Loss, pooling: str) -> Loss:
     def of_passages(passages: tuple[Tensor, Tensor], labels: Tensor, num_items_in_batch: Any = None) -> Tensor:
-        losses = [loss({"logits": pool_segments(*passages, own)}, labels, num_items_in_batch) for own in poolings]
-        return torch.stack(losses).mean()
+        logits = _smooth_maximum(*passages) if pooling == SMOOTH else pool_segments(*passages, pooling)
+        return loss({"logits": logits}, labels, num_items_in_batch)
 
     return of_passages
 
 
+def _smooth_maximum(logits: Tensor, lengths: Tensor) -> Tensor:
+    """The log of the mean of exp(logits). It is near their mean while they agree, and near the highest if not.
+
+    So it suits both kinds of task. It also teaches every passage at first, when the highest logit is still chance.
+    """
+    shares = lengths / lengths.sum(dim=1, keepdim=True)
+    return (logits.float() + shares.log()[..., None]).logsumexp(dim=1)
+
+
 def choose_pooling(runner: TaskRunner, examples: Sequence[Example], batch_size: int) -> None:
-    """Record the pooling with the lower loss. The highest logit wins a tie, since a longer text does not dilute it."""
-    if len(poolings := trained_poolings(runner.model.config)) > 1:
+    """Record the pooling with the lower loss, if the run is to choose one."""
+    if training_pooling(runner.model.config) == SMOOTH:
         sample = Random(0).sample(examples, min(len(examples), JUDGED_DOCUMENTS))
         logits = [row["for_pooling"] for row in runner.predict(sample, batch_size)[0]]
-        losses = {pooling: runner.loss_of(sample, [own[pooling] for own in logits]) for pooling in poolings}
-        runner.model.config.segment_pooling = min(losses, key=lambda pooling: (losses[pooling], pooling != "max"))
+        losses = {pooling: runner.loss_of(sample, [own[pooling] for own in logits]) for pooling in POOLINGS}
+        runner.model.config.segment_pooling = "mean" if losses["mean"] < losses["max"] - MIN_GAIN else "max"
 
 
 def note_labels_without_evidence(runner: TaskRunner, examples: Sequence[Example], batch_size: int) -> None:
     """Record the classes, such as `none`, that seldom rest on one passage. Only long texts can show that."""
     config, has_evidence = runner.model.config, defaultdict(list)
-    if config.problem_type == "single_label_classification" and trained_poolings(config):
+    if config.problem_type == "single_label_classification" and training_pooling(config):
         longest = sorted(examples, key=lambda example: -sum(map(len, example.texts)))[: JUDGED_DOCUMENTS // 2]
         for row in runner.predict([replace(example, target=None) for example in longest], batch_size)[0]:
             has_evidence[row["label"]].append(row["evidence"]["text"] is not None)

@@ -28,7 +28,7 @@ from .long_documents import (
     collate_windows,
     pooled_loss,
     read_passages,
-    trained_poolings,
+    training_pooling,
 )
 from .regression import load_training_head, saving_real_values
 from .runner import TaskRunner
@@ -68,8 +68,8 @@ class _LengthGroupedSampler(torch.utils.data.Sampler[int]):
 
 def task_loss(runner: TaskRunner, examples: Sequence[Example], smoothing: float, balances: bool) -> Loss | None:
     """None if the model's own loss will do."""
-    config, poolings = runner.model.config, trained_poolings(runner.model.config)
-    if not (balances or poolings):
+    config, pooling = runner.model.config, training_pooling(runner.model.config)
+    if not (balances or pooling):
         return None
     weights = _class_weights(runner, examples) if balances else None
 
@@ -84,7 +84,7 @@ def task_loss(runner: TaskRunner, examples: Sequence[Example], smoothing: float,
             total = F.cross_entropy(logits, labels, own, reduction="sum", label_smoothing=smoothing)
         return total / ((labels != IGNORE_INDEX).sum() if num_items_in_batch is None else num_items_in_batch)
 
-    return pooled_loss(loss, poolings) if poolings else loss
+    return pooled_loss(loss, pooling) if pooling else loss
 
 
 def _class_weights(runner: TaskRunner, examples: Sequence[Example]) -> torch.Tensor:
@@ -138,7 +138,7 @@ class TaskTrainer(BaseTrainer):
             )
 
     def compute_loss(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        read: Any = partial(read_passages, model) if trained_poolings(self.runner.model.config) else model
+        read: Any = partial(read_passages, model) if training_pooling(self.runner.model.config) else model
         return super().compute_loss(read, *args, **kwargs)
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
