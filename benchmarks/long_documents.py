@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,7 +23,7 @@ ORIGINAL, ENCODER = (
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "sentence-transformers/all-MiniLM-L6-v2",
 )
-CUT_LEN, PASSAGE_LEN, TRAINED_SENTENCES = 512, 128, 7
+CUT_LEN, PASSAGE_LEN, TRAINED_SENTENCES = 512, 128, 5
 SUBJECTS = ["The tenant", "Our client", "The buyer", "She", "He", "The customer"]
 REQUESTS = {
     "cancel": ["wants to cancel the contract at once", "will terminate the agreement", "asks to end the subscription"],
@@ -30,18 +31,25 @@ REQUESTS = {
 }
 
 
-def on_reviews(model: str, way: str, reviews: list[dict[str, Any]]) -> dict[str, float]:
-    """A sentence classifier, with no further training. One pass gives the logits for both poolings."""
+def on_reviews(model: str, way: str, reviews: list[dict[str, Any]], count: int | None) -> dict[str, float]:
+    """A sentence classifier, with no further training. One pass gives the logits for both poolings.
+
+    RAM is the peak for the longest review, above the loaded model. That needs a fresh process.
+    """
     config, length = load_config(model), CUT_LEN if way == "cut" else PASSAGE_LEN
-    if way == "memory":
-        config.segment_len, config.repeated_tokens, config.mem_len = length, [1, 1], length
+    if way == "memory" and config.model_type != "xlnet":
+        raise ValueError(f"{model} has no memory.")
+    if way == "windows":
+        config.window_len = length
     options = LengthOptions(max_length=length, long_documents=way != "cut")
     runner = trained_runner(model, config, TASKS["classification"], options)
     examples = [Text(row["text"], target=int(str(row["label"]).lower() in ("1", "pos", "positive"))) for row in reviews]
     runner.predict([Text("A first call maps the weights.")], 1)
-    memory, started = PeakMemory(), time.process_time()
+    memory = PeakMemory()
+    runner.predict([max(examples, key=lambda example: len(example.text))], batch_size=4)
+    extra, examples, started = memory.extra, examples[:: len(examples) // (count or len(examples))], time.process_time()
     rows = runner.predict(examples, batch_size=4)[0]
-    results = {"cpu_seconds": (time.process_time() - started) / len(rows), "extra_mib": memory.extra, "of": len(rows)}
+    results = {"cpu_seconds": (time.process_time() - started) / len(rows), "extra_mib": extra, "of": len(rows)}
     for pooling in ("cut",) if way == "cut" else ("mean", "max"):
         logits = [row["for_scoring"] if way == "cut" else row["for_pooling"][pooling] for row in rows]
         results[pooling] = sum(int(own.argmax()) == one.target for own, one in zip(logits, examples, strict=True))
@@ -65,15 +73,15 @@ def points_at_cause(row: dict[str, Any]) -> bool:
 
 
 def with_planted_sentence(model: str, corpus: Path, folder: Path, count: int, seed: int) -> dict[str, Any]:
-    """Fine-tune on documents of 200 tokens, and test on others of that length and of 30 times that."""
+    """Fine-tune on documents of about 130 tokens, and test on others of that length and of 30 times that."""
     lines = gzip.decompress(corpus.read_bytes()).decode().replace("<unk>", "").replace(" @-@ ", "-").splitlines()
     sentences = [f"{own.strip()} ." for line in lines for own in line.split(" . ") if 8 < len(own.split()) < 30]
     seen, unseen, draw = sentences[: len(sentences) // 2], sentences[len(sentences) // 2 :], random.Random(seed)
-    recipe = {"max_length": 64, "num_train_epochs": 1, "learning_rate": 1e-4, "per_device_train_batch_size": 4}
+    recipe = {"max_length": 64, "num_train_epochs": 1, "learning_rate": 3e-4, "per_device_train_batch_size": 4}
     xl.finetune(
         model=model,
         task="classification",
-        train_file=documents(seen, 400, TRAINED_SENTENCES, draw),
+        train_file=documents(seen, 600, TRAINED_SENTENCES, draw),
         long_documents=True,
         output_dir=folder,
         overwrite_output_dir=True,
@@ -106,8 +114,11 @@ def main(words: list[str] | None = None) -> None:
     arguments = options.parse_args(words)
     if arguments.part == "reviews":
         lines = gzip.decompress((arguments.data / "movie-reviews/test.jsonl.gz").read_bytes()).splitlines()
-        reviews = list(map(json.loads, lines[:: len(lines) // (arguments.count or len(lines))]))
-        results = {way: on_reviews(arguments.model or ORIGINAL, way, reviews) for way in arguments.ways}
+        reviews, model = list(map(json.loads, lines)), arguments.model or ORIGINAL
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+            results = {
+                way: fresh.submit(on_reviews, model, way, reviews, arguments.count).result() for way in arguments.ways
+            }
     else:
         given = (
             arguments.model or ENCODER,

@@ -147,7 +147,7 @@ def copy_model(name: str, tokenizer: Any, length: int) -> tuple[PreTrainedModel,
         ff_activation=source.hidden_act if is_bert else source.activation,
         layer_norm_eps=original.base_model.embeddings.LayerNorm.eps,
         clamp_len=length // 2,  # Greater distances are too rare in training to be learned one by one.
-        mem_len=length,
+        mem_len=None,
         summary_type="first",
         summary_activation="tanh" if is_bert else "relu",
         id2label=source.id2label,

@@ -68,10 +68,10 @@ QUESTION, BLANK, KEYS = 0, 1, range(2, 10)
 
 
 def episodes(count: int) -> Tensor:
-    """One stream. Each episode is a key, blanks, the question, and the token that stands for that key."""
+    """One stream. Each episode is a run of one key, blanks, the question, and the token that stands for that key."""
     ids = []
     for key in random.choices(KEYS, k=count):
-        ids += [key, *[BLANK] * random.randint(47, 62), QUESTION, key + len(KEYS)]
+        ids += [*[key] * 8, *[BLANK] * random.randint(47, 55), QUESTION, key + len(KEYS)]
     return torch.tensor(ids)
 
 

@@ -40,7 +40,7 @@ parser.set_defaults(learning_rate=5e-3, max_steps=300, per_device_train_batch_si
 (arguments,) = parser.parse_args_into_dataclasses()
 set_seed(arguments.seed)
 
-sizes = {"d_model": 48, "d_embed": 48, "n_layer": 2, "n_head": 4, "d_head": 12, "d_inner": 96}
+sizes = {"d_model": 48, "d_embed": 48, "n_layer": 2, "n_head": 4, "d_head": 12, "d_inner": 96, "div_val": 1}
 memory = {"segment_len": 4, "mem_len": 16, "zero_init_mems": False, "same_length": False}
 training = {"pre_lnorm": True, "dropout": 0.0, "init_std": 0.15}
 config = TransfoXLConfig(vocab_size=1 + DEPARTMENTS * ITEMS_IN_EACH, **sizes, **memory, **training)

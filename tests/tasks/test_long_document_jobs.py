@@ -104,12 +104,17 @@ def logits_by_hand(model, tokenizer, text):
     return model(**tokenizer([" ".join(words[n : n + 14]) for n in (0, 7, 14)], return_tensors="pt")).logits
 
 
-@pytest.mark.parametrize("kind", ["xlnet", "bert"])
-def test_a_classifier_of_short_texts_reads_in_windows(kind, tmp_path):
+def segment_logits(model, tokenizer, text):
+    model.config.segment_len = LENGTH
+    return model(**tokenizer(text, return_tensors="pt"), output_segments=True).segment_logits[0]
+
+
+@pytest.mark.parametrize("kind, read", [("xlnet", segment_logits), ("bert", logits_by_hand)])
+def test_a_classifier_of_short_texts_reads_whole_ones(kind, read, tmp_path):
     folder, rows = untrained(kind, tmp_path, initializer_range=0.3, num_labels=3), planted(4, 27)
     model = hf.AutoModelForSequenceClassification.from_pretrained(folder)
     with torch.no_grad():
-        logits = torch.stack([logits_by_hand(model, hf.AutoTokenizer.from_pretrained(folder), r["text"]) for r in rows])
+        logits = torch.stack([read(model, hf.AutoTokenizer.from_pretrained(folder), row["text"]) for row in rows])
     labels = ["none", "fire", "flood"]
     targets = torch.tensor([labels.index(row["label"]) for row in rows])
     for pooling, expected in ((None, logits.mean(1)), ("max", logits.amax(1))):

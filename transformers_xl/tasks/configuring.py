@@ -167,9 +167,7 @@ def choose_reading(
     usual = before or (None if trains else remembered(config).get("max_length"))
     longest = remembered(config).get("longest_input", tokenizer.model_max_length)
     length: int = min(usual or task.max_length, longest) if options.max_length is None else options.max_length
-    # A head that has never seen a memory does better without it.
-    has_memory = isinstance(config, RecurrentConfig) and (trains or config.segment_len)
-    vars(config).pop("window_len", None)
+    has_memory = vars(config).pop("window_len", None) is None and isinstance(config, RecurrentConfig)
     if isinstance(config, RecurrentConfig):
         config.segment_len = None
     if before if options.long_documents is None else options.long_documents:
