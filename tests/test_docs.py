@@ -73,7 +73,12 @@ def test_the_manual_is_short():
     assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 16_000
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def as_case(page):
+    is_slow = "transformers-xl export" in page.read_text(encoding="utf-8")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize("page", list(map(as_case, PAGES)))
 def test_pages(page, workplace):
     names = {}
     for language, code in CODE_BLOCK.findall(page.read_text(encoding="utf-8")):

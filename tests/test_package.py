@@ -130,8 +130,8 @@ def test_no_folder_is_crowded():
 
 
 def test_the_tests_mirror_the_source_and_none_imports_another():
-    tests = list((ROOT / "tests").rglob("test_*.py"))
-    assert {file.relative_to(ROOT).parts[1] for file in tests if file.parent.name != "tests"} <= {*LAYERS, "stored"}
+    tests, others = list((ROOT / "tests").rglob("test_*.py")), ("stored", "examples", "benchmarks")
+    assert {file.relative_to(ROOT).parts[1] for file in tests if file.parent.name != "tests"} <= {*LAYERS, *others}
     helpers = [file for file in (ROOT / "tests").glob("*/*.py") if file not in tests]
     assert not [f"{file} imports {name}" for file in tests + helpers for name in imports(file) if name[:5] == "test_"]
 

@@ -14,7 +14,6 @@ from ..attention.relative import Biases
 from ..attention.segment import Segment, split_heads
 from ..layers import LayerParts
 from ..memory.kv_cache import KVBuffer, KVCache, LayerCache
-from .cpu_ops import is_large
 from .fast_modules import with_fast_ops
 
 STEPS_PER_CAPTURE = 256
@@ -47,13 +46,9 @@ class Decoder:
         decoder.graph = GraphedSteps(decoder) if wants_graph else None
         return decoder
 
-    def fingerprint(self, probe: Tensor) -> Tensor:
-        """Each layer's key, value and position key for the input [1, 1, C], in one vector."""
-        attentions = [layer.attention for layer in self.layers]
-        if is_large(probe, probe.shape[2]):
-            attentions = [with_fast_ops(attention, probe) for attention in attentions]
-        outputs = [part for one in attentions for part in (*one.keys_and_values(probe), one.position_keys(probe))]
-        return torch.cat(outputs, dim=-1).flatten()
+    def fingerprint(self, probe: Tensor) -> Tensor | None:
+        """That of `CacheLookup`, if this decoder has a faster way to it than the layers' own projections."""
+        return None
 
     def step(self, streams: Sequence[Tensor], segment: Segment, cache: KVCache) -> tuple[Tensor, list[LayerCache]]:
         """The last stream's output [B, 1, C], and each layer's cache with the new token."""

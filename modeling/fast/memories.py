@@ -13,7 +13,9 @@ from ..layers import Attention
 from ..memory.kv_cache import Encoding, KVCache, LayerCache, PositionKeys, is_same
 from ..memory.mems import Contents, Memory, memory_of
 from ..memory.recurrence import LayerMemory, Recurrence
+from .cpu_ops import is_large
 from .decoder import Decoder
+from .fast_modules import with_fast_ops
 from .layer_kinds import Snapshot
 
 MAX_SHARED_BYTES = 2**28
@@ -148,7 +150,14 @@ class CacheLookup:
             if bare.probe is None:
                 wave = torch.arange(1, hidden.shape[2] + 1, device=hidden.device, dtype=torch.float32).square().sin()
                 bare.probe = (wave + wave.sign() / 2).view(1, 1, -1)
-            self.fingerprint = bare.decoder.fingerprint(bare.probe.to(hidden))
+            decoder, probe = bare.decoder, bare.probe.to(hidden)
+            if "qkv" in decoder.layers[0].projections:  # Most XLNets never decode, so their decoder stays idle.
+                self.fingerprint = decoder.fingerprint(probe)
+            if self.fingerprint is None:
+                parts = [layer.attention for layer in decoder.layers]
+                parts = [with_fast_ops(one, probe) for one in parts] if is_large(probe, probe.shape[2]) else parts
+                outputs = [own for one in parts for own in (*one.keys_and_values(probe), one.position_keys(probe))]
+                self.fingerprint = torch.cat(outputs, dim=-1).flatten()
             checks += [is_same(self.fingerprint, self.found.fingerprint)] if self.found else []
         else:
             self.found = None

@@ -18,7 +18,6 @@ import transformers_xl as xl
 from transformers_xl.modeling.attention.masks import Mask
 from transformers_xl.modeling.attention.relative import Biases, naive_attention
 from transformers_xl.modeling.fast import cpu_ops, fast_modules
-from transformers_xl.modeling.fast.decoder import Decoder
 from transformers_xl.native import attention, elementwise, library, linear
 from transformers_xl.native.decoder import NativeDecoder
 from transformers_xl.native.sharing import no_sharing
@@ -261,17 +260,16 @@ def test_decoding_equals_the_plain_path(seed, kernels):
     close(actual, logits().logits, 2e-4)
 
 
-@pytest.mark.parametrize(
-    "cls, options", [(xl.TransfoXLModel, {}), (xl.TransfoXLModel, {"pre_lnorm": True}), (xl.XLNetModel, {})]
-)
+@pytest.mark.parametrize("pre_lnorm", [False, True])
 @pytest.mark.parametrize("in_int8", [False, True])
 @torch.no_grad()
-def test_the_fingerprint_equals_its_pytorch_form(cls, options, in_int8, kernels):
-    model, probe = tiny(cls, d_head=21, **options), torch.randn(1, 1, 24)
+def test_the_fingerprint_equals_its_pytorch_form(pre_lnorm, in_int8, kernels):
+    model, probe = tiny(xl.TransfoXLModel, d_head=21, pre_lnorm=pre_lnorm), torch.randn(1, 1, 24)
     layers = [layer.parts() for layer in layers_of(xl.quantize(model) if in_int8 else model)]
     actual = NativeDecoder(layers, None).fingerprint(probe)
     assert kernels == ["fingerprint"]
-    close(actual, Decoder(layers, None).fingerprint(probe), 1e-5)
+    outputs = [(*one.attention.keys_and_values(probe), one.attention.position_keys(probe)) for one in layers]
+    close(actual, torch.cat([torch.cat(own, dim=-1).flatten() for own in outputs]), 1e-5)
 
 
 @pytest.mark.parametrize("cls", [xl.TransfoXLModel, xl.XLNetModel])

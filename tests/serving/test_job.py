@@ -209,6 +209,7 @@ def classifier(tmp_path_factory):
     return model
 
 
+@pytest.mark.slow
 def test_a_wrong_graph_is_noticed_and_the_earlier_export_stays(classifier, monkeypatch, capsys):
     def files():
         return {path.name: path.read_bytes() for path in (classifier / "onnx").iterdir()}

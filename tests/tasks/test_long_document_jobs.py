@@ -86,6 +86,14 @@ def test_one_word_is_found_and_shown_at_any_length(kind, tmp_path):
         assert all(row["evidence"] == {"start": None, "end": None, "text": None} for row in clean)
 
 
+def test_the_label_none_gets_no_evidence_where_all_windows_overlap(tmp_path):
+    base, folder = able_to_learn("bert", tmp_path / "base"), tmp_path / "tuned"
+    xl.finetune(model=base, train_file=planted(400, 24), output_dir=folder, **LEARNING)
+    rows = xl.predict(folder, planted(40, 24, seed=1))["predictions"]
+    assert {row["label"] for row in rows if row["evidence"]["text"] is None} == {"none"}
+    assert {row["label"] for row in rows if row["evidence"]["text"]} == {"fire", "flood"}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["xlnet", "bert"])
 def test_a_label_that_is_spread_over_the_text_gets_the_mean(kind, tmp_path):

@@ -16,7 +16,7 @@ TRAINER_FLAGS = (
     "--per-device-train-batch-size, --bf16, --resume-from-checkpoint and --push-to-hub. "
 )
 FLAG_WIDTH = 30
-ONLY_IN_FULL_HELP = ("dialect", "label_separator", "traceback")
+ONLY_IN_FULL_HELP = ("dialect", "header", "label_separator", "traceback")
 """They are needed only after an error, and the short help must fit a screen."""
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
+from ..inference.ranking import RANKING_METRICS, summing_ranks
 from ..modeling.checks import IGNORE_INDEX
-from .ranking import RANKING_METRICS, summing_ranks
 from .streams import MemoryCarrier, Streams, labels_of
 
 MAX_LOSS = 700  # math.exp overflows a little above this.

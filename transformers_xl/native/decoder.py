@@ -42,11 +42,15 @@ class NativeDecoder(Decoder):
     is_covered = True
     table: _Table | None = None
 
-    def fingerprint(self, probe: Tensor) -> Tensor:
+    def fingerprint(self, probe: Tensor) -> Tensor | None:
         with no_sharing:
-            if not torch.is_autocast_enabled("cpu") and (table := self._table_for(probe)):
-                return self._project(table, probe)
-        return super().fingerprint(probe)
+            if torch.is_autocast_enabled("cpu") or not (table := self._table_for(probe)):
+                return None
+            depth, width, all_heads = len(self.layers), self.model_width, self.heads * self.head_width
+            output = probe.new_empty(depth * 3 * all_heads)
+            given = ctypes.addressof(table.weights), address(probe, torch.float32, 1, 1, width), output.data_ptr()
+            library.call("fingerprint", library.FingerprintArguments(*given, depth, width, all_heads))
+            return output
 
     def compute(self, streams: Tensor, columns: Tensor, cache: KVCache) -> tuple[Tensor, list[LayerCache]]:
         keys = [cache.position_keys.of(depth, layer.attention, streams) for depth, layer in enumerate(self.layers)]
@@ -74,13 +78,6 @@ class NativeDecoder(Decoder):
                 weights = (library.LayerWeights * len(layers))(*layers)
                 self.table = _Table(weights, self.storages, list(map(_ADDRESS, self.storages)))
             return self.table if streams.shape[2] == self.model_width else None
-
-    def _project(self, table: _Table, probe: Tensor) -> Tensor:
-        sizes = len(self.layers), self.model_width, self.heads * self.head_width
-        outputs = probe.new_empty(3 * sizes[0] * sizes[2])
-        addresses = ctypes.addressof(table.weights), address(probe, torch.float32, 1, 1, sizes[1]), outputs.data_ptr()
-        library.call("fingerprint", library.FingerprintArguments(*addresses, *sizes))
-        return outputs
 
     def _call_kernel(
         self, table: _Table, streams: Tensor, columns: Tensor, caches: list[LayerCache], position_keys: list[Tensor]

@@ -18,6 +18,7 @@ from .kinds.formats import Example, Feature
 from .runner import TaskRunner
 
 JUDGED_DOCUMENTS = 200
+USUALLY, SELDOM = 0.8, 0.6
 MIN_GAIN = 0.02
 """By this much the mean must lower the loss. A longer text dilutes it, so where both poolings work, `max` is safer."""
 Loss = Callable[..., Tensor]
@@ -84,10 +85,15 @@ def choose_pooling(runner: TaskRunner, examples: Sequence[Example], batch_size: 
 
 
 def note_labels_without_evidence(runner: TaskRunner, examples: Sequence[Example], batch_size: int) -> None:
-    """Record the classes, such as `none`, that seldom rest on one passage. Only long texts can show that."""
-    config, has_evidence = runner.model.config, defaultdict(list)
+    """Record the classes, such as `none`, on which all windows of a text agree, while they differ on other classes.
+
+    In a short text they may agree only because they overlap, so a single prediction cannot show this.
+    """
+    config, agreements = runner.model.config, defaultdict(list)
     if config.problem_type == "single_label_classification" and training_pooling(config):
         longest = sorted(examples, key=lambda example: -sum(map(len, example.texts)))[: JUDGED_DOCUMENTS // 2]
         for row in runner.predict([replace(example, target=None) for example in longest], batch_size)[0]:
-            has_evidence[row["label"]].append(row["evidence"]["text"] is not None)
-        config.finetuning["without_evidence"] = sorted(name for name, own in has_evidence.items() if fmean(own) < 0.5)
+            agreements[row["label"]] += row["for_evidence"]
+        rates = {name: fmean(flags) for name, flags in agreements.items() if flags}
+        usual = [name for name, rate in rates.items() if rate >= USUALLY and min(rates.values()) < SELDOM]
+        config.finetuning["without_evidence"] = sorted(usual)

@@ -36,7 +36,7 @@ class LengthOptions(Options):
     long_documents: Annotated[bool | None, "Read whole texts. By default, if the model was fine-tuned to."] = None
     pooling: Annotated[
         str | None,
-        "For long documents: max suits one deciding sentence, and mean a label that is spread over the text. "
+        "For long documents, max or mean. Max suits one deciding sentence, and mean a label spread over the text. "
         "By default fine-tuning chooses, and the model keeps that choice.",
     ] = None
 

@@ -24,6 +24,7 @@ from ..inference.batching import chunks, token_batches
 from ..loading.loaded_models import tokenizer_for
 from ..loading.models import load_trained
 from ..modeling.checks import IGNORE_INDEX, HostCopy
+from ..modeling.heads.classifying import pooling_of
 from ..modeling.heads.losses import classification_loss
 from ..modeling.plain_guard import stock_pools_padding
 from ..modeling.xlnet.head_record import XLNetTaskHead, record_of
@@ -164,7 +165,7 @@ class TaskRunner:
         self.model.train(was_training)
         predictions, losses = gather_object(predictions), gather_object(losses)
         if losses and self.reads_windows:  # The model's own losses are those of single windows.
-            pooling = self.model.config.segment_pooling
+            pooling = pooling_of(self.model.config)
             return predictions, self.loss_of(examples, [row["for_pooling"][pooling] for row in predictions])
         total = sum(weight for _, weight in losses)  # Each feature has the mean loss of its batch.
         return predictions, sum(loss * weight for loss, weight in losses) / total if total else None

@@ -64,6 +64,8 @@ class TextPrediction(Prediction, total=False):
     evidence_by_label: list[Evidence]
     for_pooling: dict[str, Array]
     """A labelled document's logits under each pooling. Users do not get them."""
+    for_evidence: list[bool]
+    """If there are several windows, one flag: whether even the weakest speaks strongly for the predicted class."""
 
 
 @dataclass(kw_only=True)
@@ -84,7 +86,8 @@ class TextFormat(Format[Text, TextPrediction]):
         chosen = logits.argmax()
         log_odds = window_logits[:, chosen] - np.delete(window_logits, chosen, axis=1).max(axis=1)
         has_evidence = self.names[chosen] not in self.without_evidence
-        return {"evidence": show(deciding_window(spans, log_odds) if has_evidence else None)}
+        evidence = show(deciding_window(spans, log_odds) if has_evidence else None)
+        return {"evidence": evidence, "for_evidence": [bool(log_odds.min() > log_odds.max() / 2)] * (len(spans) > 1)}
 
     def _scores(self, probabilities: Array | None) -> TextPrediction:
         values = [] if probabilities is None else probabilities.tolist()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..inference.scoring import positions_at_once
 from ..modeling.checks import IGNORE_INDEX
+from .scoring import positions_at_once
 
 RANKING_METRICS = ("recall", "mrr", "ndcg")
 

@@ -7,8 +7,7 @@ from helpers import VOCAB, cli_error, close, run_cli, tiny, tokens
 from rows_of_ids import ROWS, write_rows
 
 import transformers_xl as xl
-from transformers_xl.inference import scoring
-from transformers_xl.language import ranking
+from transformers_xl.inference import ranking, scoring
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_with_data")
 PLAIN = {"cutoffs": [], "div_val": 1}
