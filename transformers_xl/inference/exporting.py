@@ -1,6 +1,7 @@
 """`torch.export` and ONNX, with the memory as plain inputs and outputs."""
 
 import inspect
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -143,6 +144,7 @@ def _input_layouts(model: PreTrainedModel, mem_len: int) -> dict[str, tuple[torc
 
 
 def write_onnx(program: ExportedProgram, path: str | Path) -> None:
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # It misses torchvision.
     converted: Any = torch.onnx.export(program, output_names=list(program.call_spec.out_spec.context), verbose=False)
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()  # Each has a stack trace, with this computer's paths.
