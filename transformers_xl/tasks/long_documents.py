@@ -89,7 +89,7 @@ def note_labels_without_evidence(runner: TaskRunner, examples: Sequence[Example]
 
     In a short text they may agree only because they overlap, so a single prediction cannot show this.
     """
-    config, agreements = runner.model.config, defaultdict(list)
+    config, agreements = runner.model.config, defaultdict[str, list[bool]](list)
     if config.problem_type == "single_label_classification" and training_pooling(config):
         longest = sorted(examples, key=lambda example: -sum(map(len, example.texts)))[: JUDGED_DOCUMENTS // 2]
         for row in runner.predict([replace(example, target=None) for example in longest], batch_size)[0]:
