@@ -8,7 +8,9 @@ from short_runs import run
 from task_files import fields, read, targets
 
 import transformers_xl as xl
+from transformers_xl.tasks.catalogue import TASKS
 from transformers_xl.tasks.kinds.choice import Question
+from transformers_xl.tasks.splits import hold_out
 
 pytestmark = pytest.mark.usefixtures("in_a_folder_with_data")
 XLNET = {"preset": "xlnet-tiny", "tokenizer": REFERENCE / "spiece.model", "max_steps": 1}
@@ -79,3 +81,11 @@ def test_race_s_two_parts_are_scored_apart():
         alone = xl.evaluate_task(model, "race", file=shared(f"RACE/dev/{level}"), **options)
         assert scores[f"{level}_accuracy"] == alone["accuracy"]
     assert scores["middle_accuracy"] != scores["high_accuracy"]
+
+
+def test_a_split_keeps_a_passage_s_questions_together_but_parts_those_without_one():
+    alone = [Question("", f"q{number}", ["wet", "dry"]) for number in range(20)]
+    assert [len(part) for part in hold_out(TASKS["multiple-choice"], alone, 0.25)] == [15, 5]
+    on_passages = [Question(f"p{number % 4}", f"q{number}", ["wet", "dry"]) for number in range(20)]
+    kept, held = ({row.text for row in part} for part in hold_out(TASKS["multiple-choice"], on_passages, 0.25))
+    assert len(held) == 1 and not kept & held
